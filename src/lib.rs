@@ -1,0 +1,5 @@
+//! Throughline: a Redis-protocol proxy that keeps Redis and Postgres in agreement.
+//!
+//! The library exists for the binary, its tests and its fuzz targets; it is not a stable API.
+
+pub mod resp;
