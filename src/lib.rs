@@ -2,4 +2,7 @@
 //!
 //! The library exists for the binary, its tests and its fuzz targets; it is not a stable API.
 
+pub mod glob;
+pub mod mapping;
+pub mod redis;
 pub mod resp;

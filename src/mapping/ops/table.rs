@@ -1,0 +1,76 @@
+//! Every command that has a meaning on a row.
+
+use super::KeyLayout::{All, First, FirstTwo, Pairs};
+use super::Kind::{Delete, Expire, Read, ReadExpiry, Write};
+use super::expiry::Unit::{Milliseconds, Seconds, UnixMilliseconds, UnixSeconds};
+use super::{Call, KeyLayout, Kind, Op, Outcome, expiry, generic, hash, lcs, set, string};
+
+const fn op(
+    name: &'static str,
+    arity: i64,
+    kind: Kind,
+    layout: KeyLayout,
+    run: fn(&mut Call) -> Outcome,
+) -> Op {
+    Op { name, kind, arity, layout, run }
+}
+
+pub static OPS: &[Op] = &[
+    op("get", 2, Read, First, string::get),
+    op("mget", -2, Read, All, string::mget),
+    op("strlen", 2, Read, First, string::strlen),
+    op("getrange", 4, Read, First, string::getrange),
+    op("substr", 4, Read, First, string::getrange),
+    op("lcs", -3, Read, FirstTwo, lcs::lcs),
+    op("append", 3, Write, First, string::append),
+    op("setrange", 4, Write, First, string::setrange),
+    op("incr", 2, Write, First, |call| string::add(call, 1)),
+    op("decr", 2, Write, First, |call| string::add(call, -1)),
+    op("incrby", 3, Write, First, |call| string::add(call, call.integer(2)?)),
+    op("decrby", 3, Write, First, string::decrby),
+    op("incrbyfloat", 3, Write, First, string::incrbyfloat),
+    op("getdel", 2, Delete, First, string::getdel),
+    op("set", -3, Write, First, set::set),
+    op("setnx", 3, Write, First, set::setnx),
+    op("setex", 4, Write, First, |call| set::setex(call, Seconds)),
+    op("psetex", 4, Write, First, |call| set::setex(call, Milliseconds)),
+    op("getset", 3, Write, First, set::getset),
+    op("getex", -2, Expire, First, set::getex),
+    op("mset", -3, Write, Pairs, set::mset),
+    op("msetnx", -3, Write, Pairs, set::msetnx),
+    op("cas", -4, Write, First, set::cas),
+    op("cad", 3, Delete, First, generic::cad),
+    op("delex", -2, Delete, First, generic::delex),
+    op("delifeq", 3, Delete, First, generic::delifeq),
+    op("hget", 3, Read, First, hash::hget),
+    op("hmget", -3, Read, First, hash::hmget),
+    op("hgetall", 2, Read, First, hash::hgetall),
+    op("hkeys", 2, Read, First, |call| hash::list(call, |(name, _)| name)),
+    op("hvals", 2, Read, First, |call| hash::list(call, |(_, value)| value)),
+    op("hlen", 2, Read, First, hash::hlen),
+    op("hexists", 3, Read, First, hash::hexists),
+    op("hstrlen", 3, Read, First, hash::hstrlen),
+    op("hrandfield", -2, Read, First, hash::hrandfield),
+    op("hscan", -3, Read, First, hash::hscan),
+    op("hset", -4, Write, First, hash::hset),
+    op("hmset", -4, Write, First, hash::hmset),
+    op("hsetnx", 4, Write, First, hash::hsetnx),
+    op("hincrby", 4, Write, First, hash::hincrby),
+    op("hincrbyfloat", 4, Write, First, hash::hincrbyfloat),
+    op("hdel", -3, Write, First, hash::hdel),
+    op("hgetdel", -5, Write, First, hash::hgetdel),
+    op("exists", -2, Read, All, generic::exists),
+    op("touch", -2, Read, All, generic::exists),
+    op("type", 2, Read, First, generic::type_name),
+    op("del", -2, Delete, All, generic::del),
+    op("unlink", -2, Delete, All, generic::del),
+    op("ttl", 2, ReadExpiry, First, |call| expiry::ttl(call, Seconds)),
+    op("pttl", 2, ReadExpiry, First, |call| expiry::ttl(call, Milliseconds)),
+    op("expiretime", 2, ReadExpiry, First, |call| expiry::ttl(call, UnixSeconds)),
+    op("pexpiretime", 2, ReadExpiry, First, |call| expiry::ttl(call, UnixMilliseconds)),
+    op("expire", -3, Expire, First, |call| expiry::expire(call, Seconds)),
+    op("pexpire", -3, Expire, First, |call| expiry::expire(call, Milliseconds)),
+    op("expireat", -3, Expire, First, |call| expiry::expire(call, UnixSeconds)),
+    op("pexpireat", -3, Expire, First, |call| expiry::expire(call, UnixMilliseconds)),
+    op("persist", 2, Expire, First, expiry::persist),
+];

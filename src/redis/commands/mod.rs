@@ -1,0 +1,174 @@
+//! The backend's commands, learnt from its reply to COMMAND.
+
+mod key_spec;
+mod role;
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+pub use self::key_spec::KeyAccess;
+use self::key_spec::KeyFinder;
+pub use self::role::Role;
+use crate::mapping::ops::{self, Op};
+use crate::resp::{Args, Frame};
+
+/// Commands that work on mapped keys whatever the backend, each with the one that it resembles.
+const STAND_INS: [(&str, &str); 5] = [
+    ("cas", "getset"),
+    ("cad", "getdel"),
+    ("delex", "getdel"),
+    ("delifeq", "getdel"),
+    ("hgetdel", "hdel"),
+];
+
+/// Clients open with these even on a server that lacks them.
+const GREETINGS: [&str; 3] = ["setinfo", "maint_notifications", "capa"];
+
+const MAX_NAME: usize = 64;
+
+#[derive(Debug, Default)]
+pub struct CommandTable {
+    commands: Names,
+    /// Redis 7.0 words some errors differently from its successors.
+    pub is_redis_7_0: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct CommandInfo {
+    /// As in `get` or `client|id`.
+    pub name: String,
+    pub op: Option<&'static Op>,
+    /// Whether it may change data or publish.
+    pub writes: bool,
+    pub read_only: bool,
+    pub blocking: bool,
+    pub admin: bool,
+    /// Whether it runs before AUTH, and whatever the user's rules.
+    pub no_auth: bool,
+    pub role: Role,
+    /// ACL categories, without the `@`.
+    pub categories: Vec<String>,
+    /// For a command that the backend lacks, the one whose ACL rules apply to it.
+    pub stand_in: Option<&'static str>,
+    arity: i64,
+    key_finder: KeyFinder,
+    subcommands: Names,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Names(HashMap<Box<[u8]>, Arc<CommandInfo>>);
+
+impl Names {
+    fn parse(entries: &[Frame]) -> Self {
+        let mut names = Self::default();
+        entries.iter().filter_map(CommandInfo::parse).for_each(|info| names.add(info));
+        names
+    }
+
+    /// Keeps an entry that is already there.
+    fn add(&mut self, info: CommandInfo) {
+        let word = info.name.rsplit('|').next().unwrap_or_default();
+        self.0.entry(word.as_bytes().into()).or_insert_with(|| Arc::new(info));
+    }
+
+    #[inline]
+    fn get(&self, name: &[u8]) -> Option<&Arc<CommandInfo>> {
+        let mut buffer = [0; MAX_NAME];
+        let lower_case = buffer.get_mut(..name.len())?;
+        lower_case.iter_mut().zip(name).for_each(|(to, from)| *to = from.to_ascii_lowercase());
+        self.0.get(&*lower_case)
+    }
+}
+
+impl CommandTable {
+    pub fn parse(reply_to_command: &Frame) -> Self {
+        let mut commands = Names::parse(reply_to_command.items());
+        for (name, stand_in) in STAND_INS {
+            let model = commands.get(stand_in.as_bytes());
+            if let Some((op, model)) = Op::find(name.as_bytes()).zip(model) {
+                commands.add(CommandInfo {
+                    name: name.into(),
+                    op: Some(op),
+                    stand_in: Some(stand_in),
+                    arity: op.arity,
+                    key_finder: KeyFinder::first_key_read_and_written(),
+                    ..CommandInfo::clone(model)
+                });
+            }
+        }
+        let mut is_redis_7_0 = false;
+        if let Some(client) = commands.0.get_mut(&b"client"[..]).map(Arc::make_mut) {
+            is_redis_7_0 = client.subcommands.get(b"setinfo").is_none();
+            let model = CommandInfo { subcommands: Names::default(), ..client.clone() };
+            for greeting in GREETINGS {
+                let name = format!("client|{greeting}");
+                let role = Role::of(&name);
+                client.subcommands.add(CommandInfo { name, role, ..model.clone() });
+            }
+        }
+        Self { commands, is_redis_7_0 }
+    }
+
+    /// The command's entry, or its container's if the subcommand is unknown.
+    #[inline]
+    pub fn find(&self, args: Args) -> Option<&Arc<CommandInfo>> {
+        let command = self.commands.get(args.get(0)?)?;
+        if !command.is_container() {
+            return Some(command);
+        }
+        args.get(1).and_then(|word| command.subcommands.get(word)).or(Some(command))
+    }
+
+    /// Every command and subcommand.
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<CommandInfo>> {
+        let commands = self.commands.0.values();
+        commands.flat_map(|command| command.subcommands.0.values().chain([command]))
+    }
+}
+
+impl CommandInfo {
+    fn parse(entry: &Frame) -> Option<Self> {
+        let part = |index| entry.items().get(index).map_or(&[][..], Frame::items);
+        let name = entry.items().first()?.text()?.to_ascii_lowercase();
+        let flag = |name| has_flag(part(2), name);
+        let categories = part(6).iter().filter_map(|category| category.text()?.strip_prefix('@'));
+        // COMMAND does not always show the may_replicate flag that these have.
+        let replicates = matches!(&*name, "publish" | "spublish" | "eval" | "evalsha" | "fcall");
+        Some(Self {
+            op: Op::find(name.as_bytes()),
+            writes: flag("write") || flag("may_replicate") || replicates,
+            read_only: flag("readonly"),
+            blocking: flag("blocking"),
+            admin: flag("admin"),
+            no_auth: flag("no_auth"),
+            role: Role::of(&name),
+            categories: categories.map(str::to_ascii_lowercase).collect(),
+            stand_in: None,
+            arity: entry.items().get(1)?.integer()?,
+            key_finder: KeyFinder::parse(&name, part(8)),
+            subcommands: Names::parse(part(9)),
+            name,
+        })
+    }
+
+    #[inline]
+    pub fn is_container(&self) -> bool {
+        !self.subcommands.0.is_empty()
+    }
+
+    #[inline]
+    pub fn arity_fits(&self, argc: usize) -> bool {
+        ops::arity_fits(self.arity, argc)
+    }
+
+    /// Visits the position of each key. Every position is within `args`, however malformed.
+    #[inline]
+    pub fn keys(&self, args: Args, visit: impl FnMut(usize, KeyAccess)) {
+        self.key_finder.visit(args, visit);
+    }
+}
+
+fn has_flag(flags: &[Frame], name: &str) -> bool {
+    flags.iter().any(|flag| flag.text() == Some(name))
+}
