@@ -2,7 +2,12 @@
 //!
 //! The library exists for the binary, its tests and its fuzz targets; it is not a stable API.
 
+pub mod cli;
+pub mod config;
 pub mod glob;
 pub mod mapping;
+pub mod net;
+pub mod postgres;
 pub mod redis;
 pub mod resp;
+pub mod telemetry;

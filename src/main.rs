@@ -1,1 +1,9 @@
-fn main() {}
+use std::process::ExitCode;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> ExitCode {
+    throughline::net::tls::install_provider();
+    throughline::cli::run()
+}

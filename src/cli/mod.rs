@@ -1,0 +1,70 @@
+//! The command line: one file a subcommand.
+
+mod completions;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand, ValueHint};
+
+use crate::config::{Config, ConfigError};
+
+/// The exit status for a fault in the set-up, as clap's is for one on the command line.
+const BAD_CONFIGURATION: u8 = 2;
+
+const EXAMPLES: &str = "\
+Examples:
+  throughline init --postgres postgres://app@127.0.0.1/shop users > throughline.toml
+  throughline check --config throughline.toml
+  throughline serve --config throughline.toml
+  redis-cli -p 6380 HGETALL users:1
+
+An environment variable overrides each setting: THROUGHLINE_POSTGRES_URL is `url` under [postgres].";
+
+#[derive(Parser)]
+#[command(name = "throughline", version, about, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Print a completion script for a shell
+    Completions(completions::Args),
+}
+
+/// The `--config` option, to flatten into a subcommand's arguments.
+#[derive(clap::Args)]
+pub struct ConfigFile {
+    /// The configuration file
+    #[arg(
+        short = 'c',
+        long = "config",
+        env = "THROUGHLINE_CONFIG",
+        value_name = "FILE",
+        value_hint = ValueHint::FilePath
+    )]
+    pub path: PathBuf,
+}
+
+impl ConfigFile {
+    pub fn load(&self) -> Result<Config, ConfigError> {
+        Config::load(&self.path)
+    }
+}
+
+pub fn run() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Completions(args) => completions::run(args),
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        // Downcasting finds one attached as context, which the chain hides.
+        if error.is::<ConfigError>() || error.chain().any(|cause| cause.is::<ConfigError>()) {
+            ExitCode::from(BAD_CONFIGURATION)
+        } else {
+            ExitCode::FAILURE
+        }
+    })
+}
