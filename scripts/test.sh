@@ -18,3 +18,6 @@ fi
 
 heading Tests
 cargo test --locked
+
+heading "Each rule disabled in turn"
+scripts/sabotage.sh

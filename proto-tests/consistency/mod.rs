@@ -1,0 +1,6 @@
+//! Races between two proxies, each forced into one order.
+
+mod loads;
+mod local_cache;
+mod outages;
+mod writes;
