@@ -4,6 +4,7 @@ mod harness;
 mod pair;
 
 mod consistency;
+mod drop_in;
 mod following;
 mod harness_checks;
 mod rows;

@@ -22,3 +22,6 @@ git grep -lzE '^(#!.*(/| )(ba)?sh$|# shellcheck shell=)' -- ':!*.md' | xargs -0 
 
 heading Lua
 on_files '*.lua' luacheck --quiet
+
+heading Clients and fuzz targets
+compat/lint.sh

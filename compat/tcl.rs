@@ -1,0 +1,77 @@
+//! Redis's own Tcl suite, run directly and then through the proxy.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use tokio::sync::OnceCell;
+
+use crate::harness::{Port, Postgres, Process, Redis, Stack, USER_MAPS, USERS};
+
+const REQUIRED_PERCENT: usize = 99;
+/// The suite selects this database, so the proxy's own keys lie among the suite's.
+const DATABASE: u8 = 9;
+const SECONDS_WITHOUT_PROGRESS: &str = "120";
+
+/// The names of the tests that pass. A name that recurs in the suite is numbered.
+async fn passing_tests(port: u16, label: &str) -> BTreeSet<String> {
+    let source = std::env::var_os("TL_REDIS_SOURCE").expect("run this with `./dev compat`");
+    let coordinator = Port::reserve();
+    let mut command = Command::new("./runtest");
+    command.current_dir(source).env("TERM", "dumb");
+    command.args(["--host", "127.0.0.1", "--port", &port.to_string(), "--durable"]);
+    command.args(["--baseport", &coordinator.number.to_string()]);
+    command.args(["--tags", "-slow -needs:repl -needs:debug"]);
+    let suite = Process::spawn(command.args(["--timeout", SECONDS_WITHOUT_PROGRESS]));
+    while suite.exit_status().is_none() {
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
+    let log = suite.log();
+    let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("tcl-{label}.log"));
+    std::fs::write(&path, &log).unwrap();
+    println!("log of the {label} run: {}", path.display());
+    let (mut passed, mut seen) = (BTreeSet::new(), Vec::new());
+    for line in log.lines() {
+        let ok = line.strip_prefix("[ok]: ").and_then(|rest| rest.rsplit_once(" ("));
+        let failed = line.strip_prefix("[err]: ").and_then(|rest| rest.rsplit_once(" in tests/"));
+        let Some((name, _)) = ok.or(failed) else { continue };
+        let repeats = seen.iter().filter(|earlier| **earlier == name).count();
+        seen.push(name);
+        if ok.is_some() {
+            passed.insert(if repeats == 0 { name.into() } else { format!("{name} #{repeats}") });
+        }
+    }
+    passed
+}
+
+async fn compare(label: &str, maps: &str) {
+    static DIRECT: OnceCell<BTreeSet<String>> = OnceCell::const_new();
+    let direct = DIRECT.get_or_init(async || {
+        let redis = Redis::start().await;
+        passing_tests(redis.port(), "direct").await
+    });
+    let direct = direct.await;
+    assert!(direct.len() > 1000, "only {} tests pass on Redis itself", direct.len());
+
+    let stack = Stack::of(Postgres::start().await, Redis::start().await, USERS).await;
+    let url = format!("{}/{DATABASE}", stack.redis.url());
+    let proxy = stack.proxy_with_defaults(maps).set("redis.url", url).start().await;
+    let proxied = passing_tests(proxy.port(), label).await;
+
+    let lost: Vec<_> = direct.difference(&proxied).collect();
+    let kept = direct.len() - lost.len();
+    println!("{label}: {kept} of the {} tests that pass directly. The others:", direct.len());
+    lost.iter().for_each(|name| println!("  {name}"));
+    assert!(kept * 100 >= direct.len() * REQUIRED_PERCENT);
+}
+
+#[tokio::test]
+async fn without_a_map() {
+    compare("unmapped", "").await;
+}
+
+#[tokio::test]
+async fn with_maps() {
+    compare("mapped", USER_MAPS).await;
+}

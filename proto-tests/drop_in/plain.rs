@@ -1,0 +1,94 @@
+//! Commands that touch no mapped key get the bytes that Redis gives.
+
+use super::{converse, start_with_users};
+use crate::harness::{Client, Redis, eventually};
+
+/// Each line is one write on a new connection.
+const SESSIONS: &str = "
+    SET k v; SELECT 1; GET k; SET name:1 other; GET name:1; SELECT 99; SELECT x; DBSIZE; SELECT
+    CLIENT GETNAME; CLIENT SETNAME me; CLIENT GETNAME; SELECT 1; RESET; CLIENT GETNAME; GET k
+    HELLO 4; HELLO x; HELLO 3 AUTH; HELLO 3 NOSUCH; AUTH pw; AUTH a b c; AUTH nobody pw; GET no
+    CLIENT REPLY SKIP; INCR n; INCR n; CLIENT REPLY OFF; INCR n; NOSUCH; CLIENT REPLY ON; INCR n
+    CLIENT REPLY NOSUCH; CLIENT REPLY; CLIENT; CLIENT NOSUCH; CLIENT CACHING YES; PING a b
+    EXEC; DISCARD; MULTI; MULTI; WATCH k; INCR k; INCR n; EXEC; MULTI; EXEC; MULTI x; UNWATCH
+    MULTI; NOSUCH; INCR n; EXEC; MULTI; GET; EXEC; MULTI; CONFIG NOSUCH; INCR n; EXEC; GET n
+    MULTI; INCR n; EXEC x; EXEC; MULTI; SAVE; INCR n; EXEC; MULTI; INCR n; RESET; EXEC; GET n
+    MULTI; SELECT 1; GET name:1; EXEC; GET name:1; MULTI; SELECT 0; DISCARD; GET name:1
+    MULTI; BLPOP empty 0; CLIENT SETNAME in; KEYS k; DBSIZE; UNWATCH; EXEC; CLIENT GETNAME
+    WATCH k; SET k w; MULTI; INCR n; EXEC; WATCH k; UNWATCH; SET k v; MULTI; INCR n; EXEC
+    SUBSCRIBE a b; PING; GET k; GET name:1; MULTI; UNSUBSCRIBE a; UNSUBSCRIBE; UNSUBSCRIBE; GET k
+    PSUBSCRIBE a*; SSUBSCRIBE s; PUNSUBSCRIBE; SUNSUBSCRIBE; SUBSCRIBE; SUBSCRIBE a; RESET; GET k
+    MULTI; SUBSCRIBE a; EXEC; PING; UNSUBSCRIBE; GET k
+    EVALSHA ffffffffffffffffffffffffffffffffffffffff 0; EVAL return{1,KEYS[1]} 1 k; EVAL x 9 k
+    WAIT 0 0; BLPOP empty 0.01; XREAD STREAMS no 0; OBJECT ENCODING k; COPY k k2; MOVE k2 2
+    SET user:7:lock v; GET user:7:lock; LPUSH name:x a; DEL user:7:lock name:x
+";
+
+/// Everything that the server sends before it hangs up.
+async fn transcript(mut client: Client, resp3: bool, session: &str) -> Vec<String> {
+    if resp3 {
+        client.call("HELLO 3").await;
+    }
+    // A RESP3 subscriber may read rows, which the plain Redis does not have.
+    let session =
+        if resp3 { session.replace("GET k; GET name:1", "GET k") } else { session.into() };
+    client.send_all(&session.split(';').chain(["QUIT", "PING"]).collect::<Vec<_>>()).await;
+    let mut replies = Vec::new();
+    while let Some(reply) = client.try_read().await {
+        replies.push(format!("{reply:?}"));
+    }
+    replies
+}
+
+#[tokio::test]
+async fn stateful_sessions_match_redis_byte_for_byte() {
+    let (_stack, proxy, _) = start_with_users().await;
+    let reference = Redis::start().await;
+    for resp3 in [false, true] {
+        for session in SESSIONS.trim().lines() {
+            let ours = transcript(proxy.client().await, resp3, session).await;
+            let theirs = transcript(reference.client().await, resp3, session).await;
+            assert_eq!(ours, theirs, "RESP3 {resp3}: {session}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn reply_modes_cover_mapped_keys() {
+    let (_stack, _proxy, mut client) = start_with_users().await;
+    let visit = "HINCRBY user:1 visits 1";
+    client.send_all(&["CLIENT REPLY SKIP", visit, visit, "CLIENT REPLY OFF", visit]).await;
+    client.send_all(&["GET name:1", "CLIENT REPLY ON", visit]).await;
+    assert_eq!(client.read().await, 2);
+    assert_eq!(client.read().await, "OK");
+    assert_eq!(client.read().await, 4);
+}
+
+#[tokio::test]
+async fn each_client_has_its_own_id_and_can_be_killed_by_it() {
+    let (_stack, proxy, mut client) = start_with_users().await;
+    let mut victim = proxy.client().await;
+    let id = victim.call("CLIENT ID").await.integer();
+    assert_ne!(client.call("CLIENT ID").await, id);
+    assert_eq!(client.call(&format!("CLIENT KILL ID {id}")).await, 1);
+    victim.assert_closed().await;
+}
+
+#[tokio::test]
+async fn a_resp3_subscriber_reads_rows_between_messages() {
+    let (_stack, proxy, mut client) = start_with_users().await;
+    client.pipeline(&["HELLO 3", "SUBSCRIBE c"]).await;
+    converse(&mut client, "GET name:1 => $3 ada \n GET plain => _").await;
+    assert_eq!(proxy.call("PUBLISH c x").await, 1);
+    assert_eq!(client.read().await.texts(), ["message", "c", "x"]);
+    drop(client);
+    eventually("the subscription to end", async || proxy.call("PUBLISH c x").await == 0).await;
+}
+
+#[tokio::test]
+async fn monitor_shows_other_clients() {
+    let (_stack, proxy, mut monitor) = start_with_users().await;
+    assert_eq!(monitor.call("MONITOR").await, "OK");
+    proxy.call("SET plain watched").await;
+    while !monitor.read().await.text().contains("watched") {}
+}
