@@ -1,0 +1,191 @@
+//! Each bad history is rejected, and its nearest good neighbour is accepted.
+
+use super::deadlines::{Conditions, Loss, Span};
+use super::history::Action::{Delete, Increment, Read, Set, Swap};
+use super::history::{
+    Action, Answer, Form, History, INITIAL, Map, Operation, Outcome, Route, Rows, STRIDE, Step,
+    Time, Value,
+};
+use super::{Promise, Verdict, count_stale_reads, judge};
+
+const A: i64 = 2 * STRIDE;
+const B: i64 = 3 * STRIDE;
+const BOUND: Time = 1000;
+
+fn operation(call: Time, end: Time, steps: &[(Action, Answer)]) -> Operation {
+    let step = |(row, &(action, answer))| Step { row, map: Map::String, action, answer };
+    Operation {
+        client: 0,
+        route: Route::Node(0),
+        form: if steps.len() == 1 { Form::Single } else { Form::Transaction },
+        steps: steps.iter().enumerate().map(step).collect(),
+        call,
+        end,
+        outcome: Outcome::Answered,
+    }
+}
+
+fn set(call: Time, end: Time, to: i64) -> Operation {
+    operation(call, end, &[(Set(to), Answer::Silent)])
+}
+
+fn sql(call: Time, end: Time, to: i64) -> Operation {
+    Operation { route: Route::Sql, ..set(call, end, to) }
+}
+
+fn get(call: Time, value: Value) -> Operation {
+    operation(call, call + 1, &[(Read, Answer::Value(value))])
+}
+
+fn increment(call: Time, to: i64) -> Operation {
+    operation(call, call + 5, &[(Increment, Answer::Value(Some(to)))])
+}
+
+fn unknown(call: Time, action: Action) -> Operation {
+    Operation {
+        outcome: Outcome::Unknown,
+        ..operation(call, call + 1, &[(action, Answer::Silent)])
+    }
+}
+
+fn calm() -> Conditions {
+    Conditions { max_staleness: BOUND, redis_timeout: BOUND, ..Conditions::default() }
+}
+
+fn losing(start: Time, rolled_back_to: Option<Time>) -> Conditions {
+    let during = Span { start, end: start + 2 };
+    Conditions { losses: vec![Loss { during, rolled_back_to }], ..calm() }
+}
+
+fn broken(conditions: &Conditions, operations: &[Operation]) -> Option<Promise> {
+    let history = History { rows: Rows::default(), operations: operations.to_vec() };
+    match judge(&history, conditions) {
+        Ok(judgement) => {
+            assert_eq!(judgement.verdict, Verdict::Holds);
+            None
+        }
+        Err(violation) => {
+            assert!((1..=8).contains(&violation.proof.len()), "{violation}");
+            Some(violation.promise)
+        }
+    }
+}
+
+#[test]
+fn an_old_value_after_an_acknowledgement_is_rejected() {
+    assert_eq!(broken(&calm(), &[set(0, 10, A), get(5, INITIAL), get(11, Some(A))]), None);
+    assert_eq!(broken(&calm(), &[set(0, 10, A), get(11, INITIAL)]), Some(Promise::Linearizable));
+}
+
+#[test]
+fn a_value_once_seen_may_not_be_unseen() {
+    let history = [set(0, 100, A), get(10, Some(A)), get(20, INITIAL)];
+    assert_eq!(broken(&calm(), &history), Some(Promise::Linearizable));
+}
+
+#[test]
+fn concurrent_writes_take_one_order_for_everyone() {
+    let mut history = vec![set(0, 100, A), set(1, 100, B), get(10, Some(A)), get(15, Some(A))];
+    history.push(get(20, Some(B)));
+    assert_eq!(broken(&calm(), &history), None);
+    history.push(get(30, Some(A)));
+    assert_eq!(broken(&calm(), &history), Some(Promise::Linearizable));
+}
+
+#[test]
+fn a_refused_write_may_never_show() {
+    let refused = Operation { outcome: Outcome::Refused, ..set(0, 10, A) };
+    assert_eq!(broken(&calm(), &[refused, get(20, Some(A))]), Some(Promise::Committed));
+}
+
+#[test]
+fn an_unanswered_write_applies_late_or_never_but_only_once() {
+    assert_eq!(broken(&calm(), &[unknown(0, Set(A)), get(50, INITIAL), get(60, Some(A))]), None);
+    assert_eq!(broken(&calm(), &[unknown(0, Increment), get(50, Some(STRIDE + 1))]), None);
+    assert!(broken(&calm(), &[unknown(0, Increment), get(50, Some(STRIDE + 2))]).is_some());
+    let repeated = [unknown(0, Set(A)), get(10, Some(A)), set(20, 30, B), get(40, Some(A))];
+    assert!(broken(&calm(), &repeated).is_some());
+}
+
+#[test]
+fn increments_are_neither_lost_nor_doubled() {
+    for (second, fits) in [(1, false), (2, true), (3, false)] {
+        let history = [increment(0, STRIDE + 1), increment(2, STRIDE + second)];
+        assert_eq!(broken(&calm(), &history).is_none(), fits);
+    }
+}
+
+#[test]
+fn only_one_of_two_swaps_wins() {
+    let swap =
+        |call, to, won| operation(call, 9, &[(Swap { from: INITIAL, to }, Answer::Applied(won))]);
+    assert_eq!(broken(&calm(), &[swap(0, A, true), swap(1, B, false)]), None);
+    assert!(broken(&calm(), &[swap(0, A, true), swap(1, B, true)]).is_some());
+    assert!(broken(&calm(), &[swap(0, A, false), swap(1, B, false)]).is_some());
+}
+
+#[test]
+fn nil_needs_a_delete_that_is_still_current() {
+    let delete = operation(0, 5, &[(Delete, Answer::Applied(true))]);
+    assert_eq!(broken(&calm(), &[delete.clone(), get(10, None), increment(20, 1)]), None);
+    assert!(broken(&calm(), &[get(10, None)]).is_some());
+    assert!(broken(&calm(), &[delete, set(10, 20, A), get(30, None)]).is_some());
+}
+
+#[test]
+fn a_torn_read_is_rejected() {
+    let both = operation(0, 100, &[(Set(A), Answer::Silent), (Set(B), Answer::Silent)]);
+    let read = |a, b| operation(10, 20, &[(Read, Answer::Value(a)), (Read, Answer::Value(b))]);
+    assert_eq!(broken(&calm(), &[both.clone(), read(Some(A), Some(B))]), None);
+    assert_eq!(broken(&calm(), &[both, read(Some(A), INITIAL)]), Some(Promise::Order));
+}
+
+#[test]
+fn nothing_passes_a_write_in_a_pipeline() {
+    let read = |value| Operation { end: 10, ..get(0, value) };
+    assert_eq!(broken(&calm(), &[read(INITIAL), set(0, 10, A), read(Some(A))]), None);
+    assert_eq!(broken(&calm(), &[set(0, 10, A), read(INITIAL)]), Some(Promise::Order));
+    assert_eq!(broken(&calm(), &[read(Some(A)), set(0, 10, A)]), Some(Promise::Order));
+    let other = Operation { client: 1, ..set(0, 10, A) };
+    assert_eq!(broken(&calm(), &[other, read(Some(A)), read(INITIAL)]), Some(Promise::Order));
+}
+
+#[test]
+fn an_sql_write_shows_within_the_bound_or_after_a_wait() {
+    let flickering = [sql(0, 10, A), get(20, Some(A)), get(BOUND, INITIAL)];
+    assert_eq!(broken(&calm(), &flickering), None);
+    let late = [sql(0, 10, A), get(BOUND + 11, INITIAL)];
+    assert_eq!(broken(&calm(), &late), Some(Promise::BoundedStaleness));
+    let waiting = |start| Conditions { waits: vec![Span { start, end: 30 }], ..calm() };
+    assert_eq!(broken(&waiting(11), &flickering), Some(Promise::BoundedStaleness));
+    assert_eq!(broken(&waiting(9), &flickering), None);
+}
+
+#[test]
+fn a_lost_guard_excuses_a_write_only_until_its_finish_lands() {
+    let flickering = [set(10, 100, A), get(30, Some(A)), get(40, INITIAL)];
+    assert_eq!(broken(&losing(20, None), &flickering), None);
+    assert!(broken(&losing(0, None), &flickering).is_some());
+    assert!(broken(&losing(50, None), &flickering).is_some());
+
+    let lasting = [set(10, 100, A), get(110, INITIAL)];
+    assert!(broken(&losing(20, None), &lasting).is_some());
+    let outages = vec![(0, Span { start: 90, end: 95 })];
+    assert_eq!(broken(&Conditions { outages, ..losing(20, None) }, &lasting), None);
+}
+
+#[test]
+fn a_restore_excuses_only_what_it_forgot_and_only_within_the_bound() {
+    let restore = losing(200, Some(50));
+    assert_eq!(broken(&restore, &[set(60, 70, A), get(300, INITIAL)]), None);
+    assert!(broken(&restore, &[set(60, 70, A), get(100, INITIAL)]).is_some());
+    assert!(broken(&restore, &[set(30, 40, A), get(300, INITIAL)]).is_some());
+    assert!(broken(&restore, &[set(60, 70, A), get(BOUND + 71, INITIAL)]).is_some());
+}
+
+#[test]
+fn stale_reads_are_counted_from_acknowledgements_alone() {
+    let early = [set(0, 100, A), get(10, Some(A)), get(20, INITIAL)];
+    let operations = early.into_iter().chain([get(110, INITIAL), get(120, INITIAL)]).collect();
+    assert_eq!(count_stale_reads(&History { rows: Rows::default(), operations }), 2);
+}
