@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs one of the programs in benches/ against the release binary.
+# Runs one of the programs in benches/, which start servers of their own.
 set -euo pipefail
 source scripts/tools.sh
 
@@ -9,9 +9,12 @@ need_postgres
 
 program=$1
 shift
-case $program in
-    bench)
-        need nutcracker
-        exec cargo bench --locked --bench speed -- "$@"
-        ;;
-esac
+if [ "$program" = bench ]; then
+    need nutcracker
+    exec cargo bench --locked --bench speed -- "$@"
+elif [[ " $*" == *" --sabotage"* ]]; then
+    # A debug build, so that target/release never holds a binary whose rules can be switched off.
+    exec cargo test --locked --features sabotage --bench chaos -- "$program" "$@"
+else
+    exec cargo bench --locked --bench chaos -- "$program" "$@"
+fi

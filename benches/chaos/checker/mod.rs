@@ -5,8 +5,6 @@ pub mod history;
 mod linearizability;
 mod order;
 mod staleness;
-#[cfg(test)]
-mod tests;
 mod versions;
 
 use std::fmt;

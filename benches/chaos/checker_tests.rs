@@ -1,12 +1,15 @@
 //! Each bad history is rejected, and its nearest good neighbour is accepted.
 
-use super::deadlines::{Conditions, Loss, Span};
-use super::history::Action::{Delete, Increment, Read, Set, Swap};
-use super::history::{
+#[allow(dead_code, reason = "the workload uses the rest")]
+mod checker;
+
+use checker::deadlines::{Conditions, Loss, Span};
+use checker::history::Action::{Delete, Increment, Read, Set, Swap};
+use checker::history::{
     Action, Answer, Form, History, INITIAL, Map, Operation, Outcome, Route, Rows, STRIDE, Step,
     Time, Value,
 };
-use super::{Promise, Verdict, count_stale_reads, judge};
+use checker::{Promise, Verdict, count_stale_reads, judge};
 
 const A: i64 = 2 * STRIDE;
 const B: i64 = 3 * STRIDE;

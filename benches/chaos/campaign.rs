@@ -1,0 +1,195 @@
+//! Plays round after round, and judges each while the next one runs.
+
+use std::collections::BTreeMap;
+use std::fmt::Write as _;
+use std::path::Path;
+use std::time::{Duration, Instant};
+use std::{fmt, fs};
+
+use fastrand::Rng;
+
+use crate::checker::history::{History, Outcome, milliseconds};
+use crate::checker::{self, Verdict};
+use crate::connection::Connection;
+use crate::faults::Fault;
+use crate::round::{self, Record};
+use crate::traffic::has_failed;
+use crate::workload::{Plan, SqlWriter};
+use crate::world::{Setup, World};
+
+const PROGRESS_EVERY: Duration = Duration::from_secs(10);
+const EVIDENCE: &str = "target/chaos";
+
+pub struct Campaign {
+    pub setup: Setup,
+    pub seed: u64,
+    pub length: Duration,
+    pub faults: Vec<Fault>,
+    /// Bends each drawn plan toward one rule.
+    pub aim: fn(&mut Plan),
+    pub shows_progress: bool,
+}
+
+#[derive(Default)]
+pub struct Totals {
+    pub rounds: u64,
+    /// Answered operations in histories that the checker accepted.
+    checked: usize,
+    strict: usize,
+    writes: usize,
+    failed: usize,
+    undecided: usize,
+    hits: u64,
+    pub faults: BTreeMap<Fault, usize>,
+}
+
+pub struct Failure {
+    pub round: u64,
+    pub headline: String,
+    pub details: String,
+    history: Option<History>,
+}
+
+impl Campaign {
+    pub async fn run(&self) -> Result<Totals, Box<Failure>> {
+        let world = World::start(self.setup.clone()).await;
+        let result = self.run_in(&world).await;
+        if let Err(failure) = &result {
+            keep_evidence(&world, failure).await;
+        }
+        result
+    }
+
+    async fn run_in(&self, world: &World) -> Result<Totals, Box<Failure>> {
+        let (started, mut reported) = (Instant::now(), Instant::now());
+        let mut seeds = Rng::with_seed(self.seed);
+        let mut judging = tokio::spawn(async { Ok(Totals::default()) });
+        for number in 0.. {
+            let (record, hits) = self.play(world, number, seeds.fork()).await;
+            let mut totals: Totals = judging.await.expect("the checker runs")?;
+            if self.shows_progress && reported.elapsed() >= PROGRESS_EVERY {
+                eprintln!("{:4} s  {totals}", started.elapsed().as_secs());
+                reported = Instant::now();
+            }
+            totals.hits += hits;
+            judging = tokio::task::spawn_blocking(move || totals.judge(record));
+            if started.elapsed() >= self.length {
+                break;
+            }
+        }
+        judging.await.expect("the checker runs")
+    }
+
+    async fn play(&self, world: &World, number: u64, mut rng: Rng) -> (Record, u64) {
+        // One TL.WAIT tightens every group's deadlines, so some rounds have none.
+        let waits = rng.bool();
+        let writers = [Some(SqlWriter { waits }), Some(SqlWriter { waits: false })];
+        let writers = writers.into_iter().chain(std::iter::repeat(None));
+        let mut plans: Vec<_> = (round::first_ids(number).zip(writers))
+            .map(|(first_id, sql_writer)| Plan::draw(&mut rng, first_id, sql_writer))
+            .collect();
+        plans.iter_mut().for_each(self.aim);
+
+        let before = world.hits().await;
+        let session = |node: usize| Connection::new(world.nodes[node].clone());
+        let record = round::play(world, rng, &plans, &self.faults, session).await;
+        // A proxy that died took its counts along, so this errs on the low side.
+        let gained = |(old, new): (&(_, u64), (_, u64))| {
+            new.1.saturating_sub(if old.0 == new.0 { old.1 } else { 0 })
+        };
+        (record, before.iter().zip(world.hits().await).map(gained).sum())
+    }
+}
+
+impl Totals {
+    fn judge(mut self, record: Record) -> Result<Self, Box<Failure>> {
+        let failure = |round, headline, mut details: String, history: Option<&History>| {
+            details += "\nFaults in this round:";
+            for (fault, node, span) in &record.faults {
+                let (start, end) = (milliseconds(span.start), milliseconds(span.end));
+                write!(details, "\n  {start:9.3} ..{end:9.3} ms  {fault:?}").unwrap();
+                details.extend(fault.hits_one_node().then(|| format!(", proxy {node}")));
+            }
+            Box::new(Failure { round, headline, details, history: history.cloned() })
+        };
+        for history in &record.histories {
+            let judgement = checker::judge(history, &record.conditions).map_err(|violation| {
+                let text = violation.to_string();
+                let (headline, proof) = text.split_once('\n').unwrap_or((&text, ""));
+                failure(self.rounds, headline.into(), proof.into(), Some(history))
+            })?;
+            let operations = || history.operations.iter();
+            let answered = || operations().filter(|asked| asked.outcome == Outcome::Answered);
+            self.failed += operations().filter(|operation| has_failed(operation)).count();
+            if judgement.verdict == Verdict::Undecided {
+                self.undecided += answered().count();
+                continue;
+            }
+            self.checked += answered().count();
+            self.strict += judgement.strict;
+            self.writes += answered().filter(|operation| operation.is_write()).count();
+        }
+        if !record.left_stale.is_empty() {
+            let copies: Vec<_> =
+                record.left_stale.iter().map(|(key, state)| format!("  {key} {state}")).collect();
+            let headline = "the cache differs from Postgres at rest, after TL.WAIT".into();
+            return Err(failure(self.rounds, headline, copies.join("\n"), None));
+        }
+        record.faults.iter().for_each(|&(fault, ..)| *self.faults.entry(fault).or_default() += 1);
+        self.rounds += 1;
+        Ok(self)
+    }
+
+    /// Why a run with no violation still proves nothing.
+    pub fn weakness(&self) -> Option<&'static str> {
+        if self.failed >= self.checked {
+            Some("most operations failed")
+        } else if self.hits * 10 < self.checked as u64 {
+            Some("fewer than a tenth of the operations were answered from a cache")
+        } else if self.undecided * 10 > self.checked {
+            Some("the search for an order ran out of time too often")
+        } else if self.writes == 0 || self.faults.is_empty() {
+            Some("no write or no fault took place")
+        } else {
+            None
+        }
+    }
+}
+
+impl fmt::Display for Totals {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { rounds, checked, strict, writes, failed, undecided, hits, .. } = self;
+        let faults: usize = self.faults.values().sum();
+        write!(
+            f,
+            "{rounds} rounds, {faults} faults, {checked} operations checked ({strict} as linearizable, \
+             {writes} writes), {hits} keys served from a cache, {failed} failed, {undecided} undecided"
+        )
+    }
+}
+
+async fn keep_evidence(world: &World, failure: &Failure) {
+    let directory = Path::new(EVIDENCE);
+    fs::create_dir_all(directory).expect("target/ is writable");
+    let mut lines = Vec::new();
+    if let Some(history) = &failure.history {
+        let mut order: Vec<_> = (0..history.operations.len()).collect();
+        order.sort_by_key(|&index| history.operations[index].call);
+        lines.extend(order.into_iter().map(|index| history.describe(index) + "\n"));
+    }
+    fs::write(directory.join("history.txt"), lines.concat()).expect("target/ is writable");
+    for (index, node) in world.nodes.iter().enumerate() {
+        let log = node.proxy.lock().await.as_ref().map(|proxy| proxy.log()).unwrap_or_default();
+        fs::write(directory.join(format!("proxy{index}.log")), log).expect("target/ is writable");
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { round, headline, details, .. } = self;
+        write!(
+            f,
+            "round {round}: {headline}\n{details}\nThe history and the logs are in {EVIDENCE}/"
+        )
+    }
+}

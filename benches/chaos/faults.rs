@@ -1,0 +1,347 @@
+//! The faults, and what each one tells the checker.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use crate::checker::deadlines::Loss;
+use crate::checker::history::Time;
+use crate::clock::{nanoseconds, sleep_ms};
+use crate::connection::Connection;
+use crate::harness::{Direction, Hold, Relay};
+use crate::round::Round;
+use crate::topology::Shape;
+use crate::workload::pick;
+use crate::world::{MAX_STALENESS, NODES, Node, World};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Server {
+    Redis,
+    Postgres,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fault {
+    Kill,
+    KillFollower,
+    Terminate,
+    Freeze,
+    FreezeFollower,
+    /// Closes a link's connections and refuses new ones.
+    Cut(Server),
+    /// Slows a whole link.
+    Delay(Server),
+    /// Holds single connections at steps of the protocol, so that others overtake them.
+    Stall(Server),
+    /// The server does the work, and the connection closes before the reply.
+    LoseReply(Server),
+    Evict,
+    OutOfMemory,
+    FlushAll,
+    ScriptFlush,
+    RestoreRedis,
+    FailOver,
+    CrashPostgres,
+    /// Commits are in the WAL, but wait for a synchronous standby that does not exist.
+    StallCommits,
+}
+
+use Fault::*;
+use Server::{Postgres, Redis};
+
+impl Fault {
+    pub fn hits_one_node(self) -> bool {
+        let process = matches!(self, Kill | KillFollower | Terminate | Freeze | FreezeFollower);
+        process || matches!(self, Cut(_) | Delay(_) | Stall(_) | LoseReply(_))
+    }
+}
+
+/// Faults that take long to recover from weigh less, so that the cache stays in use.
+const WEIGHTS: [(Fault, usize); 21] = [
+    (Kill, 3),
+    (KillFollower, 1),
+    (Terminate, 2),
+    (Freeze, 4),
+    (FreezeFollower, 2),
+    (Cut(Redis), 4),
+    (Cut(Postgres), 4),
+    (Delay(Redis), 4),
+    (Delay(Postgres), 4),
+    (Stall(Redis), 8),
+    (Stall(Postgres), 8),
+    (LoseReply(Redis), 5),
+    (LoseReply(Postgres), 5),
+    (Evict, 3),
+    (OutOfMemory, 1),
+    (FlushAll, 3),
+    (ScriptFlush, 3),
+    (RestoreRedis, 2),
+    (FailOver, 8),
+    (CrashPostgres, 1),
+    (StallCommits, 2),
+];
+
+/// Each fault that `shape` allows, as often as its weight.
+pub fn mix(shape: Shape) -> Vec<Fault> {
+    let allowed = |fault| match fault {
+        Cut(Redis) | Delay(Redis) | Stall(Redis) | LoseReply(Redis) | RestoreRedis => {
+            shape == Shape::Single
+        }
+        FailOver => shape == Shape::Sentinel,
+        _ => true,
+    };
+    let weights = WEIGHTS.into_iter().filter(|&(fault, _)| allowed(fault));
+    weights.flat_map(|(fault, weight)| vec![fault; weight]).collect()
+}
+
+/// Causes `fault`, heals it, and notes it in the round unless it found nothing to hit.
+pub async fn inflict(fault: Fault, world: &World, round: &Round, mut rng: Rng) {
+    let mut node = rng.usize(..NODES);
+    if matches!(fault, KillFollower | FreezeFollower) {
+        let Some(follower) = follower(world).await else { return };
+        node = follower;
+    }
+    let start = round.clock.now();
+    let mut strike = Strike { world, round, node: &world.nodes[node], rng };
+    if !strike.run(fault, node).await {
+        return;
+    }
+    let span = round.clock.since(start);
+    if matches!(fault, Freeze | FreezeFollower | Cut(Redis) | Stall(Redis) | LoseReply(Redis)) {
+        round.conditions.lock().outages.push((node, span));
+    }
+    round.faults.lock().push((fault, node, span));
+}
+
+async fn follower(world: &World) -> Option<usize> {
+    for (index, node) in world.nodes.iter().enumerate() {
+        if node.proxy.try_lock().is_ok() && node.info().await.contains("follower:leader") {
+            return Some(index);
+        }
+    }
+    None
+}
+
+struct Strike<'a> {
+    world: &'a World,
+    round: &'a Round,
+    node: &'a Node,
+    rng: Rng,
+}
+
+impl<'a> Strike<'a> {
+    async fn run(&mut self, fault: Fault, node: usize) -> bool {
+        match fault {
+            Kill | KillFollower => self.restart(libc::SIGKILL).await,
+            Terminate => self.restart(libc::SIGTERM).await,
+            Freeze | FreezeFollower => self.freeze(fault == FreezeFollower).await,
+            Cut(server) => self.cut(server).await,
+            Delay(server) => self.delay(server).await,
+            Stall(server) => return self.stall(server).await,
+            LoseReply(server) => return self.lose_reply(server).await,
+            Evict => return self.limit_memory(true).await,
+            OutOfMemory => return self.limit_memory(false).await,
+            FlushAll => return self.flush_all(node).await,
+            ScriptFlush => {
+                let redis = self.world.redis.lock().await;
+                assert_eq!(redis.primary.client().await.call("SCRIPT FLUSH").await, "OK");
+            }
+            RestoreRedis => self.restore_redis().await,
+            FailOver => self.fail_over().await,
+            CrashPostgres => {
+                let mut postgres = self.world.postgres.lock().await;
+                self.round.strike();
+                postgres.crash().await;
+                postgres.restart().await;
+            }
+            StallCommits => self.stall_commits().await,
+        }
+        true
+    }
+
+    fn link(&self, server: Server) -> &'a Relay {
+        match server {
+            Redis => &self.node.redis_link,
+            Postgres => &self.node.postgres_link,
+        }
+    }
+
+    async fn linger(&mut self, longest_ms: u64) {
+        sleep_ms(self.rng.u64(..=longest_ms)).await;
+    }
+
+    fn note_loss(&self, start: Time, rolled_back_to: Option<Time>) {
+        let losses = &mut self.round.conditions.lock().losses;
+        losses.push(Loss { during: self.round.clock.since(start), rolled_back_to });
+        losses.sort_by_key(|loss| loss.during.start);
+    }
+
+    /// Half the time, the proxy dies between a commit and its `finish`.
+    async fn restart(&mut self, signal: i32) {
+        let mut slot = self.node.proxy.lock().await;
+        let Some(proxy) = slot.take() else {
+            std::mem::take(&mut *self.node.life.lock()).cancel();
+            return [Redis, Postgres].into_iter().for_each(|server| self.link(server).cut());
+        };
+        let held = (signal == libc::SIGKILL && self.rng.bool())
+            .then(|| self.link(Redis).hold_script("finish"));
+        if let Some(held) = &held {
+            is_reached(held).await;
+        }
+        self.round.strike();
+        proxy.process.stop(signal).await;
+        held.into_iter().for_each(Hold::cut);
+        self.node.forget_address();
+        drop(proxy);
+        *slot = self.node.start_proxy().await;
+    }
+
+    /// A long freeze outlasts the staleness bound, and often the follower's lease too.
+    async fn freeze(&mut self, long: bool) {
+        let proxy = self.node.proxy.lock().await;
+        let bound = MAX_STALENESS.as_millis() as u64;
+        let length = self.rng.u64(if long { bound..3 * bound } else { 0..bound / 2 });
+        // An application that lives in this process is frozen by pausing its links.
+        let _paused = proxy.is_none().then(|| [Redis, Postgres].map(|to| self.link(to).pause()));
+        proxy.iter().for_each(|proxy| proxy.freeze());
+        sleep_ms(length / 8).await;
+        self.round.strike();
+        sleep_ms(length - length / 8).await;
+        proxy.iter().for_each(|proxy| proxy.thaw());
+    }
+
+    async fn cut(&mut self, server: Server) {
+        self.link(server).refuse(true);
+        self.link(server).cut();
+        self.round.strike();
+        self.linger(150).await;
+        self.link(server).refuse(false);
+    }
+
+    async fn delay(&mut self, server: Server) {
+        self.link(server).delay(Duration::from_millis(self.rng.u64(1..15)));
+        self.linger(400).await;
+        self.link(server).delay(Duration::ZERO);
+    }
+
+    fn hold_somewhere(&mut self, server: Server, reply: bool) -> Hold {
+        let link = self.link(server);
+        // Hand-written clients call no scripts, so any request has to do for them.
+        let steps: &[&str] = match server {
+            Redis if !self.world.has_proxies() => &["\r\n"],
+            Redis => {
+                &["\r\n", "\r\nPING\r\n", "\nacquire\r", "\nfill\r", "\nbegin\r", "\nfinish\r"]
+            }
+            Postgres if reply => &["SELECT ", "UPDATE ", "COMMIT"],
+            Postgres => &["\0"],
+        };
+        let step = pick(&mut self.rng, steps);
+        match (server, reply) {
+            (_, false) => link.hold(Direction::ToServer, step),
+            (Redis, true) => link.hold_reply_to(step),
+            (Postgres, true) => link.hold(Direction::ToClient, step),
+        }
+    }
+
+    async fn stall(&mut self, server: Server) -> bool {
+        let (until, mut hit) =
+            (self.round.clock.now() + nanoseconds(Duration::from_millis(400)), false);
+        while self.round.clock.now() < until {
+            let reply = self.rng.bool();
+            let held = self.hold_somewhere(server, reply);
+            if is_reached(&held).await {
+                hit = true;
+                self.linger(25).await;
+            }
+        }
+        hit
+    }
+
+    async fn lose_reply(&mut self, server: Server) -> bool {
+        let held = self.hold_somewhere(server, true);
+        let hit = is_reached(&held).await;
+        if hit {
+            self.round.strike();
+            held.cut();
+            // The proxy has yet to notice.
+            sleep_ms(20).await;
+        }
+        hit
+    }
+
+    /// Pushes ballast into a full Redis.
+    async fn limit_memory(&mut self, evicts: bool) -> bool {
+        let redis = self.world.redis.lock().await;
+        let mut client = redis.primary.client().await;
+        let ballast = |id| format!("SET ballast:{id} {} EX 2", "x".repeat(4000));
+        let policy = pick(&mut self.rng, &["allkeys-random", "allkeys-lru", "volatile-random"]);
+        let policy = if evicts { policy } else { "noeviction" };
+        client.pipeline(&(0..100).map(ballast).collect::<Vec<_>>()).await;
+        let before = client.info("INFO").await;
+
+        let start = self.round.clock.now();
+        let limit = if evicts { &before["used_memory"] } else { "1" };
+        client.call(&format!("CONFIG SET maxmemory-policy {policy} maxmemory {limit}")).await;
+        for id in 100..self.rng.usize(110..200) {
+            client.call(&ballast(id)).await;
+            sleep_ms(1).await;
+        }
+        client.call("CONFIG SET maxmemory 0").await;
+        self.round.strike();
+        let evicted = client.info("INFO").await["evicted_keys"] != before["evicted_keys"];
+        if evicted {
+            self.note_loss(start, None);
+        }
+        evicted || !evicts
+    }
+
+    async fn flush_all(&mut self, node: usize) -> bool {
+        let redis = self.world.redis.lock().await;
+        let mut direct = redis.primary.client().await;
+        let start = self.round.clock.now();
+        if self.world.has_proxies() && self.rng.bool() {
+            let reply = Connection::new(self.world.nodes[node].clone()).call(&["FLUSHALL"]).await;
+            if !reply.is_some_and(|reply| reply == "OK") {
+                // It may be held in a link, and land later.
+                sleep_ms(100).await;
+                self.note_loss(start, None);
+                return false;
+            }
+        } else {
+            assert_eq!(direct.call("FLUSHALL").await, "OK");
+        }
+        self.round.strike();
+        self.note_loss(start, None);
+        true
+    }
+
+    async fn restore_redis(&mut self) {
+        let mut redis = self.world.redis.lock().await;
+        let saved = self.round.clock.now();
+        assert_eq!(redis.primary.client().await.call("SAVE").await, "OK");
+        self.linger(200).await;
+        let start = self.round.clock.now();
+        self.round.strike();
+        redis.primary.restart().await;
+        self.note_loss(start, Some(saved));
+    }
+
+    async fn fail_over(&mut self) {
+        let mut redis = self.world.redis.lock().await;
+        let start = self.round.clock.now();
+        redis.fail_over(|| self.round.strike()).await;
+        self.note_loss(start, Some(start));
+    }
+
+    async fn stall_commits(&mut self) {
+        let postgres = self.world.postgres.lock().await;
+        postgres.set("synchronous_standby_names", "nobody").await;
+        self.linger(300).await;
+        self.round.strike();
+        postgres.set("synchronous_standby_names", "").await;
+    }
+}
+
+async fn is_reached(held: &Hold) -> bool {
+    tokio::time::timeout(Duration::from_millis(100), held.reached()).await.is_ok()
+}

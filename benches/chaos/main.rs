@@ -1,0 +1,122 @@
+//! `./dev chaos` and `./dev compare`: real proxies under faults, judged by a checker.
+//!
+//! A `campaign` plays `round`s in a `world`. In each, `traffic` records what the `workload`'s
+//! clients see while `faults` strike, and the `checker` judges the record.
+
+mod campaign;
+mod checker;
+mod clock;
+mod compare;
+mod connection;
+mod faults;
+#[path = "../../proto-tests/harness/mod.rs"]
+mod harness;
+mod round;
+mod sabotage;
+mod strategies;
+mod topology;
+mod traffic;
+mod workload;
+mod world;
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::builder::PossibleValuesParser;
+use clap::{Args, Parser};
+
+use campaign::Campaign;
+use sabotage::RULES;
+use topology::Shape;
+use world::Setup;
+
+#[derive(Parser)]
+#[command(name = "./dev", bin_name = "./dev")]
+enum Command {
+    /// Runs three proxies under faults, and checks every reply against the promises
+    Chaos(Chaos),
+    /// Counts stale reads for hand-written caching strategies and for Throughline
+    Compare {
+        #[arg(long, default_value_t = 1)]
+        seed: u64,
+        /// Rounds for each strategy, without faults and again with them
+        #[arg(long, default_value_t = 10)]
+        rounds: u64,
+    },
+}
+
+#[derive(Args)]
+struct Chaos {
+    /// Draws the workload and the faults [default: random]
+    #[arg(long)]
+    seed: Option<u64>,
+    /// How long to run; with --sabotage, at most for each rule
+    #[arg(long, default_value = "1", value_parser = parse_minutes)]
+    minutes: Duration,
+    /// The proxies' `read_lease`
+    #[arg(long, default_value = "0ms", value_parser = humantime::parse_duration)]
+    read_lease: Duration,
+    /// Turn the proxies' local caches off
+    #[arg(long)]
+    no_local_cache: bool,
+    /// How Redis is deployed
+    #[arg(long, value_enum, default_value_t)]
+    redis: Shape,
+    /// Disable these rules of the protocol in turn, or all of them, and expect a violation each time
+    #[arg(long, num_args = 0.., value_name = "RULE", value_parser = PossibleValuesParser::new(RULES.map(|rule| rule.name)))]
+    sabotage: Option<Vec<String>>,
+    /// Run the campaigns of --sabotage with every rule on, and expect no violation
+    #[arg(long, requires = "sabotage")]
+    control: bool,
+}
+
+fn parse_minutes(text: &str) -> Result<Duration, String> {
+    let minutes = text.parse::<f64>().map_err(|error| error.to_string())?;
+    Duration::try_from_secs_f64(minutes * 60.0).map_err(|error| error.to_string())
+}
+
+impl Chaos {
+    async fn run(self) -> bool {
+        let seed = self.seed.unwrap_or_else(|| fastrand::u64(..1_000_000));
+        let setup = Setup {
+            maps: world::all_maps(),
+            shape: self.redis,
+            read_lease: self.read_lease,
+            no_local_cache: self.no_local_cache,
+            disabled_rule: None,
+        };
+        let (length, faults) = (self.minutes, faults::mix(self.redis));
+        let campaign = Campaign { setup, seed, length, faults, aim: |_| (), shows_progress: true };
+        println!("seed {seed}");
+        if let Some(names) = self.sabotage {
+            let chosen = |name| names.is_empty() || names.iter().any(|chosen| chosen == name);
+            let rules: Vec<_> = RULES.iter().filter(|rule| chosen(rule.name)).collect();
+            return sabotage::sweep(&campaign, &rules, self.control).await;
+        }
+        match campaign.run().await {
+            Err(failure) => {
+                println!("VIOLATION with seed {seed}, {failure}");
+                false
+            }
+            Ok(totals) => {
+                println!("{totals}\n{:?}", totals.faults);
+                let weakness = totals.weakness();
+                println!(
+                    "{}",
+                    weakness.map_or("No violation.".into(), |why| format!("NOT A PASS: {why}."))
+                );
+                weakness.is_none()
+            }
+        }
+    }
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    // Cargo adds --bench.
+    let passed = match Command::parse_from(std::env::args().filter(|word| word != "--bench")) {
+        Command::Chaos(chaos) => chaos.run().await,
+        Command::Compare { seed, rounds } => compare::run(seed, rounds).await,
+    };
+    ExitCode::from(u8::from(!passed))
+}

@@ -1,0 +1,208 @@
+//! One round: fresh rows, clients and faults together, then a last look at every copy.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Duration;
+
+use fastrand::Rng;
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use smallvec::smallvec;
+
+use crate::checker::deadlines::{Conditions, Span};
+use crate::checker::history::{
+    Action, Answer, Form, History, Map, Operation, Outcome, Route, Rows, STRIDE, Step, Value,
+};
+use crate::clock::{Clock, nanoseconds, sleep_ms};
+use crate::connection::{Connection, value};
+use crate::faults::{Fault, inflict};
+use crate::harness::{Reply, Sql, eventually};
+use crate::traffic::{self, Session, unanswered};
+use crate::workload::{ALIASED, Plan, pick};
+use crate::world::{MAX_STALENESS, REDIS_TIMEOUT, World};
+
+/// Pairs of rows in a round, each with its own clients.
+pub const GROUPS: i64 = 5;
+/// Faults in different lanes overlap.
+const LANES: usize = 2;
+const FAULTS_A_LANE: usize = 3;
+const SHORTEST: Duration = Duration::from_millis(1200);
+
+/// What the clients and the faults of a round share.
+pub struct Round {
+    pub seed: u64,
+    pub clock: Clock,
+    pub conditions: Mutex<Conditions>,
+    /// Each with the node that it was aimed at.
+    pub faults: Mutex<Vec<(Fault, usize, Span)>>,
+    strikes: AtomicUsize,
+    over: AtomicBool,
+}
+
+impl Round {
+    /// Marks the moment at which a fault does its damage.
+    pub fn strike(&self) {
+        self.strikes.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub fn strikes(&self) -> usize {
+        self.strikes.load(Ordering::Relaxed)
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.over.load(Ordering::Relaxed)
+    }
+}
+
+pub struct Record {
+    pub histories: Vec<History>,
+    pub conditions: Conditions,
+    pub faults: Vec<(Fault, usize, Span)>,
+    pub traffic_time: Duration,
+    /// Each copy that differs from Postgres once everything is quiet, in words.
+    pub left_stale: Vec<(String, String)>,
+}
+
+/// The first ids of the pairs of rows that round `number` uses.
+pub fn first_ids(number: u64) -> impl Iterator<Item = i64> {
+    (0..GROUPS).map(move |group| 2 * (number as i64 * GROUPS + group))
+}
+
+pub async fn play<S: Session>(
+    world: &World,
+    mut rng: Rng,
+    plans: &[Plan],
+    faults: &[Fault],
+    session: impl Fn(usize) -> S,
+) -> Record {
+    insert_rows(&Sql::connect(&world.postgres_url).await, plans).await;
+    let round = Arc::new(Round {
+        seed: rng.u64(..),
+        clock: Clock::start(),
+        conditions: Mutex::new(Conditions {
+            max_staleness: nanoseconds(MAX_STALENESS),
+            read_lease: nanoseconds(world.setup.read_lease),
+            redis_timeout: nanoseconds(REDIS_TIMEOUT),
+            ..Conditions::default()
+        }),
+        faults: Mutex::default(),
+        strikes: AtomicUsize::new(0),
+        over: AtomicBool::new(false),
+    });
+    let lanes = join_all((0..LANES).map(|_| run_lane(world, &round, faults, rng.fork())));
+    let trouble = async {
+        tokio::join!(lanes, tokio::time::sleep(SHORTEST));
+        round.over.store(true, Ordering::Relaxed);
+    };
+    let traffic =
+        join_all(plans.iter().map(|&plan| traffic::record(world, &round, plan, &session)));
+    let ((), mut histories) = tokio::join!(trouble, traffic);
+    let traffic_time = Duration::from_nanos(round.clock.now() as u64);
+
+    let left_stale = settle(world, &round, plans, &mut histories).await;
+    let (conditions, faults) = (round.conditions.lock().clone(), round.faults.lock().clone());
+    Record { histories, conditions, faults, traffic_time, left_stale }
+}
+
+async fn insert_rows(sql: &Sql, plans: &[Plan]) {
+    let insert = |rows: Rows, row| {
+        let alias =
+            if rows.table == ALIASED { format!(", 'alias{}'", rows.id(row)) } else { "".into() };
+        format!("INSERT INTO {} VALUES ({}, {STRIDE}{alias});", rows.table, rows.id(row))
+    };
+    let inserts = plans.iter().flat_map(|plan| [0, 1].map(|row| insert(plan.rows, row)));
+    sql.execute(&inserts.collect::<String>()).await;
+}
+
+async fn run_lane(world: &World, round: &Round, faults: &[Fault], mut rng: Rng) {
+    for _ in 0..if faults.is_empty() { 0 } else { FAULTS_A_LANE } {
+        sleep_ms(rng.u64(20..300)).await;
+        inflict(pick(&mut rng, faults), world, round, rng.fork()).await;
+    }
+    // Time for the last fault's damage to be read.
+    sleep_ms(100).await;
+}
+
+/// Compares every copy with Postgres, and ends each history with a read of Postgres.
+async fn settle(
+    world: &World,
+    round: &Round,
+    plans: &[Plan],
+    histories: &mut [History],
+) -> Vec<(String, String)> {
+    let sql = Sql::connect(&world.postgres_url).await;
+    let truth = async || join_all(plans.iter().map(|plan| select(&sql, plan.rows))).await;
+    let (mut stale, mut rows, mut start) = (Vec::new(), Vec::new(), 0);
+    // A write of unknown outcome may still land, which spoils that attempt.
+    eventually("the proxies to recover and the rows to rest", async || {
+        start = round.clock.now();
+        rows = truth().await;
+        let Some(found) = stale_copies(world, plans, &rows).await else { return false };
+        stale = found;
+        rows == truth().await
+    })
+    .await;
+    for (history, values) in histories.iter_mut().zip(rows) {
+        let read = |row| Step {
+            answer: Answer::Value(values[row]),
+            ..Step::new(row, Map::String, Action::Read)
+        };
+        let asked = unanswered(9, Route::Sql, (Form::Batch, smallvec![read(0), read(1)]), start);
+        history.operations.push(Operation {
+            end: round.clock.now(),
+            outcome: Outcome::Answered,
+            ..asked
+        });
+    }
+    stale
+}
+
+async fn select(sql: &Sql, rows: Rows) -> [Value; 2] {
+    let column = |row| format!("(SELECT v FROM {} WHERE id = {})", rows.table, rows.id(row));
+    let values = sql.rows(&format!("SELECT {}, {}", column(0), column(1))).await.remove(0);
+    [0, 1].map(|row| values[row].as_ref().map(|value| value.parse().unwrap()))
+}
+
+/// `None` while a proxy is not ready to say.
+async fn stale_copies(
+    world: &World,
+    plans: &[Plan],
+    truth: &[[Value; 2]],
+) -> Option<Vec<(String, String)>> {
+    let mut proxies = Vec::new();
+    if world.has_proxies() {
+        world.wait_until_trusted().await;
+        proxies.extend(world.nodes.iter().cloned().map(Connection::new));
+        (proxies[0].call(&["TL.WAIT", "2000"]).await? == "OK").then_some(())?;
+    } else {
+        tokio::time::sleep(2 * crate::strategies::SECOND_DELETE_AFTER).await;
+    }
+    let mut redis = world.redis.lock().await.primary.client().await;
+    let mut stale = Vec::new();
+    for (plan, values) in plans.iter().zip(truth) {
+        for (row, &map) in
+            [0, 1].into_iter().flat_map(|row| plan.maps().iter().map(move |map| (row, map)))
+        {
+            let key = plan.rows.key(row, map);
+            let read = if map == Map::Hash { vec!["HGET", &key, "v"] } else { vec!["GET", &key] };
+            let mut compare = |place: String, reply: &Reply| {
+                let (found, due) = (Answer::Value(value(map, reply)), Answer::Value(values[row]));
+                if found != due {
+                    stale.push((
+                        key.clone(),
+                        format!("is {found} in {place}, and {due} in Postgres"),
+                    ));
+                }
+            };
+            let copy = redis.call_args(&read).await;
+            if !copy.is_nil() {
+                compare("Redis".into(), &copy);
+            }
+            for (node, proxy) in proxies.iter_mut().enumerate() {
+                let reply = proxy.call(&read).await.filter(|reply| !reply.is_error())?;
+                compare(format!("proxy {node}"), &reply);
+            }
+        }
+    }
+    Some(stale)
+}

@@ -1,0 +1,156 @@
+//! The servers under test: Postgres, Redis, and three proxies that reach them through relays.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::sync::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use crate::connection::Connection;
+use crate::harness::{Postgres, Proxy, ProxyConfig, Relay};
+use crate::topology::{Shape, Topology};
+use crate::workload::{ALIASED, PLAIN};
+
+pub const NODES: usize = 3;
+/// Short, so that faults outlast it and recovery is quick.
+pub const MAX_STALENESS: Duration = Duration::from_millis(500);
+pub const REDIS_TIMEOUT: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Default)]
+pub struct Setup {
+    /// Empty for a world of hand-written clients, which has no proxies.
+    pub maps: String,
+    pub shape: Shape,
+    pub read_lease: Duration,
+    pub no_local_cache: bool,
+    pub disabled_rule: Option<&'static str>,
+}
+
+pub fn string_map(table: &str) -> String {
+    map(table, "string:<id>", "mode = 'write-through'\nstring = 'v'\non_del = 'delete-row'")
+}
+
+pub fn all_maps() -> String {
+    let hash =
+        |table| map(table, "hash:<id>", "mode = 'write-through'\nhash = ['v']\non_del = 'evict'");
+    let json = map(ALIASED, "json:<alias>", "mode = 'read-through'\njson = ['v']");
+    [string_map(PLAIN), hash(PLAIN), string_map(ALIASED), hash(ALIASED), json].concat()
+}
+
+fn map(table: &str, key: &str, rest: &str) -> String {
+    format!("[[map]]\nkey = '{table}:{key}'\ntable = '{table}'\n{rest}\n")
+}
+
+/// One machine: a proxy or a hand-written application, and its links to the servers.
+pub struct Node {
+    pub redis_link: Relay,
+    pub postgres_link: Relay,
+    /// Held by the fault that is handling the process.
+    pub proxy: Mutex<Option<Proxy>>,
+    config: Option<ProxyConfig>,
+    address: parking_lot::Mutex<Option<SocketAddr>>,
+    /// Cancelled when a hand-written application is "killed".
+    pub life: parking_lot::Mutex<CancellationToken>,
+}
+
+impl Node {
+    async fn new(setup: &Setup, redis: &Topology, postgres: &Postgres) -> Arc<Self> {
+        let redis_link = Relay::to(redis.address()).await;
+        let postgres_link = Relay::to(postgres.address()).await;
+        let duration = |duration| humantime::format_duration(duration).to_string();
+        let mut config = ProxyConfig::new(&setup.maps)
+            .set("redis.url", redis.url_via(&redis_link))
+            .postgres_via(&postgres_link)
+            .set("redis.timeout", duration(REDIS_TIMEOUT))
+            .set("changes.max_staleness", duration(MAX_STALENESS))
+            .set("local_cache.read_lease", duration(setup.read_lease));
+        if setup.no_local_cache {
+            config = config.set("local_cache.max_memory", "0");
+        }
+        if let Some(rule) = setup.disabled_rule {
+            config = config.env("TL_DISABLE_RULE", rule);
+        }
+        let node = Self {
+            redis_link,
+            postgres_link,
+            proxy: Mutex::default(),
+            config: (!setup.maps.is_empty()).then_some(config),
+            address: parking_lot::Mutex::default(),
+            life: parking_lot::Mutex::default(),
+        };
+        *node.proxy.lock().await = node.start_proxy().await;
+        Arc::new(node)
+    }
+
+    pub async fn start_proxy(&self) -> Option<Proxy> {
+        let proxy = self.config.as_ref()?.start_untrusted().await;
+        *self.address.lock() = Some(proxy.address());
+        Some(proxy)
+    }
+
+    /// Before the proxy's port is released, which another process may take.
+    pub fn forget_address(&self) {
+        *self.address.lock() = None;
+    }
+
+    pub fn address(&self) -> Option<SocketAddr> {
+        *self.address.lock()
+    }
+
+    /// The text of TL.INFO; empty if the proxy does not answer.
+    pub async fn info(self: &Arc<Self>) -> String {
+        let reply = Connection::new(self.clone()).call(&["TL.INFO"]).await;
+        reply.filter(|reply| !reply.is_error()).map(|reply| reply.text()).unwrap_or_default()
+    }
+}
+
+pub struct World {
+    pub setup: Setup,
+    pub nodes: Vec<Arc<Node>>,
+    pub redis: Mutex<Topology>,
+    pub postgres: Mutex<Postgres>,
+    pub postgres_url: String,
+}
+
+impl World {
+    pub async fn start(setup: Setup) -> Self {
+        let (postgres, redis) = tokio::join!(Postgres::start(), Topology::start(setup.shape));
+        let schema = format!(
+            "CREATE TABLE {PLAIN} (id bigint PRIMARY KEY, v bigint NOT NULL CHECK (v >= 0));
+             CREATE TABLE {ALIASED} (LIKE {PLAIN} INCLUDING ALL, alias text UNIQUE);
+             ALTER TABLE {ALIASED} REPLICA IDENTITY FULL"
+        );
+        postgres.sql().await.execute(&schema).await;
+        let nodes = join_all((0..NODES).map(|_| Node::new(&setup, &redis, &postgres))).await;
+        let postgres_url = postgres.url();
+        let world =
+            Self { setup, nodes, redis: redis.into(), postgres: postgres.into(), postgres_url };
+        world.wait_until_trusted().await;
+        world
+    }
+
+    pub fn has_proxies(&self) -> bool {
+        !self.setup.maps.is_empty()
+    }
+
+    pub async fn wait_until_trusted(&self) {
+        for node in &self.nodes {
+            if let Some(proxy) = &*node.proxy.lock().await {
+                proxy.wait_until_trusted().await;
+            }
+        }
+    }
+
+    /// How many reads each running proxy has answered from its memory or from Redis.
+    pub async fn hits(&self) -> Vec<(Option<SocketAddr>, u64)> {
+        let hits = async |node: &Arc<Node>| {
+            let info = node.info().await;
+            let counts =
+                info.split([',', '\r', '\n']).filter_map(|field| field.split_once("_hits="));
+            (node.address(), counts.filter_map(|(_, count)| count.parse::<u64>().ok()).sum())
+        };
+        join_all(self.nodes.iter().map(hits)).await
+    }
+}
