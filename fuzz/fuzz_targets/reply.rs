@@ -18,12 +18,13 @@ fn scan(bytes: &[u8], piece: usize) -> Result<Option<usize>, ProtocolError> {
 /// that it writes back byte for byte.
 fn canonical_len(bytes: &[u8]) -> Option<usize> {
     let bare_return = |pair: &[u8]| pair[0] == b'\r' && pair[1] != b'\n';
-    // It allocates what a header declares, and has no hash for some map keys and set members.
+    // It allocates what a header declares, has no hash for some map keys and set members, and takes
+    // HELLO and streamed chunks, which no server sends, for replies.
     let large_number = |run: &[u8]| run.iter().all(u8::is_ascii_digit);
     if bytes.len() > 512
         || bytes.windows(2).any(bare_return)
         || bytes.windows(4).any(large_number)
-        || bytes.iter().any(|byte| b"%~|H".contains(byte))
+        || bytes.iter().any(|byte| b"%~|H;".contains(byte))
     {
         return None;
     }
