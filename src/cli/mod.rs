@@ -1,6 +1,8 @@
 //! The command line: one file a subcommand.
 
 mod completions;
+mod serve;
+mod uninstall;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -30,6 +32,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run the proxy
+    Serve(serve::Args),
+    /// Remove the publication from Postgres, and the proxy's keys from Redis
+    Uninstall(uninstall::Args),
     /// Print a completion script for a shell
     Completions(completions::Args),
 }
@@ -56,6 +62,8 @@ impl ConfigFile {
 
 pub fn run() -> ExitCode {
     let outcome = match Cli::parse().command {
+        Command::Serve(args) => serve::run(args),
+        Command::Uninstall(args) => uninstall::run(args),
         Command::Completions(args) => completions::run(args),
     };
     outcome.unwrap_or_else(|error| {

@@ -1,1 +1,15 @@
+//! Keys, rows and what commands mean on them. Nothing here does I/O.
+
+pub mod bind;
+pub mod draft;
+pub mod fit;
+pub mod key_type;
+pub mod map;
 pub mod ops;
+pub mod pattern;
+pub mod schema;
+pub mod shape;
+pub mod slot;
+pub mod stats;
+pub mod table;
+pub mod unit;

@@ -1,2 +1,39 @@
+//! Redis: connections, and what the server says about commands and users.
+
 pub mod acl;
 pub mod commands;
+mod endpoint;
+mod lanes;
+mod link;
+pub mod rules;
+mod script;
+
+pub use endpoint::{Connection, Endpoint, Login};
+pub use lanes::Lanes;
+pub use link::Link;
+pub use script::{Call, Script};
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum RedisError {
+    /// No reply came. A command that was sent may have run.
+    #[error("{0}")]
+    Unavailable(String),
+    /// Redis's own error line.
+    #[error("{0}")]
+    Refused(String),
+}
+
+impl RedisError {
+    pub fn unavailable(cause: impl ToString) -> Self {
+        Self::Unavailable(cause.to_string())
+    }
+
+    pub fn has_code(&self, codes: &[&str]) -> bool {
+        matches!(self, Self::Refused(line) if codes.iter().any(|code| line.starts_with(code)))
+    }
+
+    /// The credentials are wrong or too weak, which waiting will not cure.
+    pub fn is_denial(&self) -> bool {
+        self.has_code(&["NOAUTH", "WRONGPASS", "NOPERM", "ERR AUTH", "ERR DB index"])
+    }
+}

@@ -1,0 +1,177 @@
+//! A reader's two scripts, `acquire` and `fill`, in batches.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use foldhash::{HashMap, HashSet};
+
+use super::entry::Entry;
+use super::links::Links;
+use super::scripts::{ACQUIRE, Copy, FILL, GIVE_BACK, MAX_KEYS, new_token, push_copy};
+use crate::batch::Work;
+use crate::mapping::map::{Key, Layout};
+use crate::mapping::ops::Value;
+use crate::redis::Script;
+use crate::resp::Frame;
+use crate::sabotage;
+
+#[derive(Clone)]
+pub struct Channel {
+    pub links: Arc<Links>,
+    pub epoch: String,
+}
+
+#[derive(Clone)]
+pub enum Acquired {
+    /// The value, or the row's absence, and the life that the copy has left.
+    Copy(Option<Value>, Duration),
+    Granted(Token),
+    /// Another reader holds this token. A SELECT sent from now on may use it too.
+    Loading(Token),
+    Busy,
+}
+
+#[derive(Clone)]
+pub struct Token {
+    text: Bytes,
+    /// Redis's time before the load.
+    seen_at_ms: i64,
+}
+
+pub struct Acquire(pub Channel);
+
+impl Work for Acquire {
+    type Job = Vec<Key>;
+    /// `None` if Redis is out of reach or in another epoch.
+    type Output = Option<Vec<Acquired>>;
+
+    const MAX_WEIGHT: usize = MAX_KEYS;
+    const MAX_SLOW: usize = 4;
+
+    async fn run(&self, jobs: Vec<Vec<Key>>) -> Vec<Self::Output> {
+        let mut places = HashMap::default();
+        let mut distinct = Vec::new();
+        let place_of = |key| {
+            let key: &Key = key;
+            *places.entry(&key.name).or_insert_with(|| {
+                distinct.push(key);
+                distinct.len() - 1
+            })
+        };
+        let places: Vec<_> = jobs.iter().flatten().map(place_of).collect();
+        let Some(mut found) = self.acquire(&distinct).await else {
+            return vec![None; jobs.len()];
+        };
+        let mut answers = places.into_iter().map(|place| match found[place].clone() {
+            // One of those who missed loads it, and the others wait.
+            Acquired::Granted(token) if sabotage::holds("shared-load") => {
+                std::mem::replace(&mut found[place], Acquired::Loading(token))
+            }
+            other => other,
+        });
+        jobs.iter().map(|keys| Some(answers.by_ref().take(keys.len()).collect())).collect()
+    }
+}
+
+impl Acquire {
+    async fn acquire(&self, keys: &[&Key]) -> Option<Vec<Acquired>> {
+        let Channel { links, epoch } = &self.0;
+        let granted = Bytes::from(new_token());
+        let shapes: Vec<_> =
+            keys.iter().map(|k| if k.map.is_hash() { b'h' } else { b's' }).collect();
+        let mut call = links.names.call(&ACQUIRE);
+        call.arg(epoch).arg(&granted).arg(shapes);
+        keys.iter().fold(&mut call, |call, key| call.key(&key.name));
+        let reply = links.run(&call).await.ok()?;
+        let (now, pairs) =
+            reply.items().split_first().filter(|(_, p)| p.len() == keys.len() * 2)?;
+        let seen_at_ms = now.integer()?;
+        let decode = |(key, pair): (&&Key, &[Frame])| {
+            Some(match pair[0].integer()? {
+                life @ 0.. => {
+                    Acquired::Copy(value(key, &pair[1]), Duration::from_millis(life as u64))
+                }
+                -1 => Acquired::Granted(Token { text: granted.clone(), seen_at_ms }),
+                -2 => Acquired::Loading(Token { text: pair[1].bytes()?.clone(), seen_at_ms }),
+                _ => Acquired::Busy,
+            })
+        };
+        keys.iter().zip(pairs.chunks(2)).map(decode).collect()
+    }
+}
+
+/// Copies the bytes out of the reply, which the local cache must not keep alive.
+fn value(key: &Key, copy: &Frame) -> Option<Value> {
+    match (copy, &key.map.layout) {
+        (Frame::String(string), _) => Some(Value::String(Bytes::copy_from_slice(string))),
+        (Frame::Array(items), Layout::Hash(members)) => {
+            // Redis keeps the order only of small hashes, and cold and warm must answer alike.
+            let mut pairs = items.chunks_exact(2).cycle();
+            let field = |(name, _): &(Bytes, usize)| {
+                let pair =
+                    pairs.by_ref().take(items.len() / 2).find(|p| p[0].bytes() == Some(name))?;
+                Some((name.clone(), Bytes::copy_from_slice(pair[1].bytes()?)))
+            };
+            Some(Value::Hash(members.iter().filter_map(field).collect()))
+        }
+        _ => None,
+    }
+}
+
+pub struct Filling {
+    pub name: Bytes,
+    pub token: Token,
+    /// `None` gives the token back.
+    pub copy: Option<(Arc<Entry>, Duration)>,
+}
+
+pub struct Fill(pub Channel);
+
+impl Work for Fill {
+    type Job = Vec<Filling>;
+    /// Whether each was stored.
+    type Output = Vec<bool>;
+
+    const MAX_WEIGHT: usize = MAX_KEYS;
+    const MAX_SLOW: usize = 4;
+
+    async fn run(&self, jobs: Vec<Vec<Filling>>) -> Vec<Vec<bool>> {
+        // The script reads the guards once, so it must not meet one token twice.
+        let mut seen = HashSet::default();
+        let first = |filling| {
+            let filling: &Filling = filling;
+            seen.insert((&filling.name, &filling.token.text)).then_some(filling)
+        };
+        let all: Vec<_> = jobs.iter().flatten().map(first).collect();
+        let sent: Vec<_> = all.iter().flatten().copied().collect();
+        let reply = match self.fill(&FILL, &sent, true).await {
+            Err(error) if error.has_code(&["OOM"]) => self.fill(&GIVE_BACK, &sent, false).await,
+            result => result,
+        };
+        let mut verdicts = reply.as_ref().map_or(&[][..], Frame::items).iter();
+        let mut stored =
+            all.iter().map(|sent| sent.is_some() && verdicts.next() == Some(&Frame::Integer(1)));
+        jobs.iter().map(|job| stored.by_ref().take(job.len()).collect()).collect()
+    }
+}
+
+impl Fill {
+    async fn fill(
+        &self,
+        script: &'static Script,
+        fillings: &[&Filling],
+        store: bool,
+    ) -> Result<Frame, crate::redis::RedisError> {
+        let mut call = self.0.links.names.call(script);
+        call.arg(&self.0.epoch);
+        for Filling { name, token, copy } in fillings {
+            let copy = copy.as_ref().filter(|_| store).map(|(entry, life)| Copy {
+                value: entry.value.as_ref(),
+                deadline_ms: token.seen_at_ms + life.as_millis() as i64,
+            });
+            push_copy(call.key(name).arg(&token.text), copy);
+        }
+        self.0.links.run(&call).await
+    }
+}

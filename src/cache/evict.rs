@@ -1,0 +1,91 @@
+//! Commands that read, evict or retime copies, and touch no row.
+
+use std::time::{Duration, Instant};
+
+use indexmap::IndexMap;
+
+use super::entry::unix_millis;
+use super::read::Wanted;
+use super::scripts::{EVICT, MAX_KEYS};
+use super::{Cache, Failure};
+use crate::mapping::map::Key;
+use crate::mapping::ops::Edit;
+use crate::mapping::unit::{Seen, Unit, View};
+use crate::resp::{Protocol, Writer};
+
+impl Cache {
+    /// Drops the keys, and returns how many had a copy.
+    pub async fn evict(&self, keys: &[Key]) -> Result<i64, Failure> {
+        self.set_lives(&keys.iter().map(|key| (key, Duration::ZERO)).collect::<Vec<_>>()).await
+    }
+
+    async fn set_lives(&self, lives: &[(&Key, Duration)]) -> Result<i64, Failure> {
+        let links = self.trust.links_for(lives.iter().map(|(key, _)| *key))?;
+        let mut deleted = 0;
+        for chunk in lives.chunks(MAX_KEYS) {
+            let mut call = links.names.call(&EVICT);
+            chunk
+                .iter()
+                .fold(&mut call, |call, (key, life)| call.key(&key.name).number(life.as_millis()));
+            deleted += links.run(&call).await?.integer().unwrap_or(0);
+        }
+        self.outlast_read_leases(Instant::now()).await;
+        Ok(deleted)
+    }
+
+    /// Runs a unit that needs no transaction, and returns its reply.
+    pub(super) async fn run_on_copies(
+        &self,
+        unit: &Unit,
+        protocol: Protocol,
+    ) -> Result<Vec<u8>, Failure> {
+        let mut out = Vec::new();
+        let mut writer = Writer::new(&mut out, protocol);
+        if unit.is_multi {
+            writer.array(unit.steps.len());
+        }
+        // Loading a row only to evict it would be waste, and would fail while Postgres is down.
+        if unit.steps.iter().all(|step| matches!(step.op.name, "del" | "unlink")) {
+            for step in &unit.steps {
+                writer.integer(self.evict(&step.keys).await?);
+            }
+            return Ok(out);
+        }
+        let wanted: Vec<_> = unit.keys().map(Wanted::from).collect();
+        let everything = 0..wanted.len();
+        let reads = self.read(&wanted, std::slice::from_ref(&everything)).await;
+        let entries = reads.into_iter().collect::<Result<Vec<_>, _>>()?;
+        let (mut entries, now_ms) = (entries.iter(), unix_millis());
+        let mut lives = IndexMap::new();
+        for step in &unit.steps {
+            let see = |(key, entry): (_, _)| {
+                let (key, entry): (&Key, &std::sync::Arc<super::Entry>) = (key, entry);
+                let known = lives.entry(&key.name);
+                let identity = known.index();
+                let life: Option<Duration> = known.or_insert((key, None)).1;
+                let set = life
+                    .filter(|life| !life.is_zero())
+                    .map(|life| now_ms + life.as_millis() as i64);
+                Seen {
+                    value: entry.value.as_ref(),
+                    expires_at: set.or(Some(entry.expires_at(now_ms))),
+                    identity,
+                }
+            };
+            let seen: Vec<_> = step.keys.iter().zip(entries.by_ref()).map(see).collect();
+            let edits = View { keys: &seen, now_ms }.run(step, &mut writer);
+            for (nth, edit) in edits.inspect_err(|error| writer.error(error)).unwrap_or_default() {
+                lives[seen[nth].identity].1 = match edit {
+                    Edit::Expire(expiry) => step.keys[nth].map.copy_life(expiry, now_ms),
+                    _ => Some(Duration::ZERO),
+                };
+            }
+        }
+        let lives: Vec<_> =
+            lives.into_values().filter_map(|(key, life)| Some((key, life?))).collect();
+        if !lives.is_empty() {
+            self.set_lives(&lives).await?;
+        }
+        Ok(out)
+    }
+}

@@ -1,0 +1,105 @@
+//! Heartbeats, and TL.WAIT, which is a heartbeat that someone waits for.
+//!
+//! A heartbeat is a transactional logical message that holds a reading of Redis's clock. When it
+//! comes out of the WAL stream, so has every transaction committed before that reading.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::Cache;
+use super::record::Record;
+use super::trust::Trust;
+use crate::batch::Work;
+use crate::postgres::statement::{Param, Statement};
+use crate::postgres::{Database, DbError};
+
+pub const HEARTBEAT_MESSAGE: &str = "throughline.heartbeat";
+
+/// Tells this fleet's heartbeats from those of another on the same database, and from those that
+/// read the clock of an earlier Redis.
+pub fn scope(identity: &str, channel: &str) -> String {
+    format!("{identity} {channel} ")
+}
+
+pub async fn emit(database: &Database, scope: &str, redis_time_us: i64) -> Result<(), DbError> {
+    // The commit must reach the disk to be streamed, but need not wait for a standby.
+    let sql = format!(
+        "SELECT set_config('synchronous_commit', 'local', true), \
+         pg_logical_emit_message(true, '{HEARTBEAT_MESSAGE}', $1[1]) IS NULL"
+    );
+    let content = Param::one(&format!("{scope}{redis_time_us}"));
+    database.query(Statement::new(sql, vec![content])).await.map(drop)
+}
+
+/// One heartbeat serves every client that was waiting before it.
+pub struct Beat {
+    pub trust: Arc<Trust>,
+    pub database: Database,
+}
+
+#[derive(Clone)]
+pub enum Sent {
+    Heartbeat {
+        identity: String,
+        at_us: i64,
+    },
+    /// Nothing is trusted, and every proxy has been told.
+    NoNeed,
+    Failed,
+}
+
+impl Work for Beat {
+    type Job = ();
+    type Output = Sent;
+
+    const MAX_WEIGHT: usize = usize::MAX;
+    const MAX_SLOW: usize = 0;
+
+    async fn run(&self, jobs: Vec<()>) -> Vec<Sent> {
+        vec![self.send().await.unwrap_or(Sent::Failed); jobs.len()]
+    }
+}
+
+impl Beat {
+    async fn send(&self) -> Option<Sent> {
+        let links = self.trust.links().ok()?;
+        let record = Record::read(&links.scripts, &links.names).await.ok()?;
+        if record.fingerprints.is_empty() {
+            return links.announce_new_epoch().await.ok().map(|()| Sent::NoNeed);
+        }
+        emit(&self.database, &scope(&record.identity, &links.names.channel), record.now_us)
+            .await
+            .ok()?;
+        Some(Sent::Heartbeat { identity: record.identity, at_us: record.now_us })
+    }
+}
+
+impl Cache {
+    pub fn heartbeat_interval(&self) -> Duration {
+        (self.config().changes.max_staleness / 8)
+            .clamp(Duration::from_millis(5), Duration::from_millis(250))
+    }
+
+    /// Returns once every transaction committed before the call shows through every proxy.
+    pub async fn wait_for_changes(&self) {
+        let followed = async {
+            loop {
+                match self.heartbeats.submit((), 1).await {
+                    Ok(Sent::Heartbeat { identity, at_us }) => {
+                        self.trust.reread();
+                        // If the stream breaks first, its successor's heartbeats are later still.
+                        let seen = |record: &Record| {
+                            record.identity == identity && record.as_of_us >= at_us
+                        };
+                        break self.trust.wait_for(seen).await;
+                    }
+                    Ok(Sent::NoNeed) => break,
+                    _ => tokio::time::sleep(self.heartbeat_interval()).await,
+                }
+            }
+            self.outlast_read_leases(Instant::now()).await;
+        };
+        // After max_staleness, no proxy trusts a record from before the call.
+        let _ = tokio::time::timeout(self.config().changes.max_staleness, followed).await;
+    }
+}

@@ -1,0 +1,80 @@
+//! Questions about the cache itself.
+
+use std::fmt::Write;
+
+use bytes::Bytes;
+
+use super::scripts::CENSUS;
+use super::{Cache, Failure};
+use crate::mapping::map::Key;
+use crate::postgres::sql;
+use crate::resp::Frame;
+
+/// The mapped database's keys, with the proxy's own apart.
+pub struct Census {
+    pub own: i64,
+    pub others: i64,
+    pub random: Option<Bytes>,
+}
+
+impl Cache {
+    pub async fn census(&self) -> Result<Census, Failure> {
+        let (links, names) = (self.trust.links()?, &self.names);
+        let reply = links.run(names.call(&CENSUS).key(&names.owned).arg(&names.prefix)).await?;
+        let number = |nth: usize| reply.items().get(nth).and_then(Frame::integer).unwrap_or(0);
+        let random = reply.items().get(2).and_then(Frame::bytes).cloned();
+        Ok(Census { own: number(0), others: number(1), random })
+    }
+
+    /// Call when a client has emptied or swapped the mapped database, which Redis does not announce.
+    pub async fn database_replaced(&self) {
+        if let Ok(links) = self.trust.links() {
+            let _ = links.announce_new_epoch().await;
+            let _ = self.record_claims(&links).await;
+            self.outlast_read_leases(std::time::Instant::now()).await;
+        }
+    }
+
+    /// The text of TL.EXPLAIN.
+    pub async fn explain(&self, key: &Key) -> String {
+        let (map, config) = (&key.map, &key.map.config);
+        let mut text = String::new();
+        let mut line =
+            |name: &str, value: &dyn std::fmt::Display| _ = write!(text, "{name}:{value}\r\n");
+        line("key", &key.name.escape_ascii());
+        line("map", &config.key);
+        line("table", &map.lookup.relation.table.sql_name);
+        line("mode", &config.mode);
+        line("on_del", &if map.deletes_rows() { "delete-row" } else { "evict" });
+        if map.loads_rows() {
+            line("sql", &sql::load(&map.lookup, &map.value_fields(), &[]).sql.replace('\n', " "));
+        }
+        match self.trust.distrust(map) {
+            Some(distrust) => line("trusted", &format!("no: {}", distrust.explanation)),
+            None => line("trusted", &"yes"),
+        }
+        line(
+            "cache",
+            &self.state_in_redis(key).await.unwrap_or_else(|failure| failure.0.to_string()),
+        );
+        let epoch = self.trust.latest_epoch();
+        let in_memory = epoch
+            .is_some_and(|epoch| epoch.local.as_ref().is_some_and(|l| l.get(&key.name).is_some()));
+        line("in_memory", &if in_memory { "yes" } else { "no" });
+        text
+    }
+
+    async fn state_in_redis(&self, key: &Key) -> Result<String, Failure> {
+        let (links, names) = (self.trust.links()?, &self.names);
+        let has_field = async |hash: &str| {
+            let reply = links.scripts.call(&[b"HEXISTS", hash.as_bytes(), &key.name]).await?;
+            Ok::<_, Failure>(reply == Frame::Integer(1))
+        };
+        Ok(match links.scripts.call(&[&b"PTTL"[..], &key.name]).await?.integer() {
+            Some(life @ 0..) => format!("cached for {life} ms more"),
+            _ if has_field(&names.absent).await? => "cached as absent".into(),
+            _ if has_field(&names.guards).await? => "not cached; being loaded or written".into(),
+            _ => "not cached".into(),
+        })
+    }
+}

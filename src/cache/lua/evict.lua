@@ -1,0 +1,17 @@
+-- Gives each copy a new life. A life of 0 drops the key.
+--
+-- Arguments: a life in ms for each key.
+-- Returns how many copies it deleted.
+
+local guards, retimed = read_guards(), {}
+for i, key in ipairs(keys) do
+  if ARGV[2 + i] == '0' then
+    drop(key, guards[i])
+  elseif call('PEXPIRE', key, ARGV[2 + i]) == 1 then
+    retimed[#retimed + 1] = key
+  end
+end
+if #retimed > 0 then
+  call('PUBLISH', CHANNEL, 'K' .. table.concat(retimed, '\0'))
+end
+return apply()

@@ -1,0 +1,137 @@
+-- Goes before every script.
+--
+-- KEYS are the proxy's three hashes and then a batch of mapped keys. ARGV holds the script's
+-- name, the channel, and then the script's own arguments.
+--
+-- A key's guard is one field of GUARDS, so a batch reads all its guards in one call:
+--
+--   holder (1)  token (16)  expiry (13)  then for each intent:  token (16)  expiry (13)
+--
+-- The token is the right to store. Its holder is a reader (r), a writer (w), a writer whose
+-- commit the follower has seen (s), or nobody (-). Expiries are in Unix milliseconds.
+
+local TRUST, GUARDS, ABSENT, CHANNEL = KEYS[1], KEYS[2], KEYS[3], ARGV[2]
+local keys = { unpack(KEYS, 4) }
+local call, sub = redis.call, string.sub
+
+local NO_TOKEN = '-' .. string.rep('0', 29)
+local TOKEN_LIFE_MS = 10000
+-- ABSENT starts afresh when it is this full or this old, which bounds what absent rows can cost.
+local MAX_ABSENT, ABSENT_LIFE_MS = 100000, 600000
+
+local time = call('TIME')
+local now_us = time[1] * 1000000 + time[2]
+local now = math.floor(now_us / 1000)
+
+local function expiry(life_ms)
+  return string.format('%013d', now + life_ms)
+end
+
+local function token_of(guard)
+  return guard and sub(guard, 2, 17)
+end
+
+-- The intents that have not expired, less those of `own`, and whether one of those was there.
+local function intents_of(guard, own)
+  local others, found = '', false
+  for at = 31, guard and #guard or 0, 29 do
+    if tonumber(sub(guard, at + 16, at + 28)) > now then
+      if sub(guard, at, at + 15) == own then
+        found = true
+      else
+        others = others .. sub(guard, at, at + 28)
+      end
+    end
+  end
+  return others, found
+end
+
+-- Changes are gathered here, and `apply` makes each kind in one call.
+local dropped, guards_set, guards_gone = {}, {}, {}
+local strings, hashes, absences = {}, {}, {}
+
+local function set_guard(key, guard)
+  if guard == NO_TOKEN then
+    guards_gone[#guards_gone + 1] = key
+  else
+    local count = #guards_set
+    guards_set[count + 1], guards_set[count + 2] = key, guard
+  end
+end
+
+-- Deletes the copy and the cached absence, clears the token, and tells the local caches.
+local function drop(key, guard, own_intent)
+  dropped[#dropped + 1] = key
+  if guard then
+    set_guard(key, NO_TOKEN .. intents_of(guard, own_intent))
+  end
+end
+
+-- A copy in ARGV is a shape, a deadline and then: for a string (s) its value; for a hash (h) a
+-- count and that many names and values; for an absence (a) nothing. No copy is just an x.
+local function copy_end(at)
+  local shape = ARGV[at]
+  if shape == 'x' then
+    return at + 1
+  end
+  return at + (shape == 's' and 3 or shape == 'a' and 2 or 3 + ARGV[at + 2])
+end
+
+local function store(key, at)
+  local shape = ARGV[at]
+  local list = shape == 's' and strings or shape == 'h' and hashes or absences
+  local count = #list
+  list[count + 1], list[count + 2] = key, shape == 'a' and ARGV[at + 1] or at
+end
+
+-- Returns how many copies it deleted.
+local function apply()
+  local deleted = 0
+  if #dropped > 0 then
+    deleted = call('UNLINK', unpack(dropped))
+    call('HDEL', ABSENT, unpack(dropped))
+    call('PUBLISH', CHANNEL, 'K' .. table.concat(dropped, '\0'))
+  end
+  if #guards_gone > 0 then
+    call('HDEL', GUARDS, unpack(guards_gone))
+  end
+  if #guards_set > 0 then
+    call('HSET', GUARDS, unpack(guards_set))
+  end
+  for i = 1, #strings, 2 do
+    local at = strings[i + 1]
+    call('SET', strings[i], ARGV[at + 2], 'PXAT', ARGV[at + 1])
+  end
+  for i = 1, #hashes, 2 do
+    local key, at = hashes[i], hashes[i + 1]
+    -- Only a direct client could have put something else under this name.
+    if type(redis.pcall('HSET', key, unpack(ARGV, at + 3, at + 2 + ARGV[at + 2]))) == 'table' then
+      call('UNLINK', key)
+    end
+    call('PEXPIREAT', key, ARGV[at + 1])
+  end
+  if #absences > 0 then
+    if call('HLEN', ABSENT) >= MAX_ABSENT then
+      call('UNLINK', ABSENT)
+    end
+    call('HSET', ABSENT, unpack(absences))
+    call('PEXPIRE', ABSENT, ABSENT_LIFE_MS, 'NX')
+  end
+  return deleted
+end
+
+local function read_guards()
+  return #keys > 0 and call('HMGET', GUARDS, unpack(keys)) or {}
+end
+
+local function in_epoch(epoch)
+  return call('HGET', TRUST, 'epoch') == epoch
+end
+
+-- Differs after a restart, a restore or a promotion, any of which can bring old copies back.
+local function redis_identity()
+  local server, replication = call('INFO', 'server'), call('INFO', 'replication')
+  return string.match(server, 'run_id:(%x+)')
+    .. string.match(replication, 'role:(%a+)')
+    .. string.match(replication, 'master_replid:(%x+)')
+end

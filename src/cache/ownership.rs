@@ -1,0 +1,151 @@
+//! Keys that were there first are not ours. A pattern is the proxy's once it is in the ownership
+//! record, and gets there only if it matches no key or the operator says so.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::Cache;
+use super::links::Links;
+use super::record::Record;
+use super::scripts::CLAIM;
+use crate::glob;
+use crate::mapping::map::Map;
+use crate::mapping::schema::Schema;
+use crate::redis::{Link, RedisError};
+use crate::resp::Frame;
+
+/// Walks the keys of some maps, a page at a time, so that Redis serves others in between.
+pub struct KeyScan {
+    schema: Arc<Schema>,
+    pub maps: Vec<Arc<Map>>,
+    glob: String,
+    cursor: Option<Bytes>,
+}
+
+impl KeyScan {
+    pub fn new(schema: Arc<Schema>, maps: Vec<Arc<Map>>) -> Self {
+        let glob = match &maps[..] {
+            [only] => only.pattern.glob(),
+            _ => glob::escape(&common_prefix(&maps)) + "*",
+        };
+        let cursor = (!maps.is_empty()).then(|| Bytes::from_static(b"0"));
+        Self { schema, maps, glob, cursor }
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.cursor.is_none()
+    }
+
+    /// The next keys that belong to the maps, each with its map.
+    pub async fn page(
+        &mut self,
+        link: &Link,
+        own_prefix: &str,
+    ) -> Result<Vec<(Bytes, Arc<Map>)>, RedisError> {
+        let Some(cursor) = &self.cursor else { return Ok(Vec::new()) };
+        let scan: [&[u8]; 6] = [b"SCAN", cursor, b"MATCH", self.glob.as_bytes(), b"COUNT", b"1000"];
+        let reply = link.call(&scan).await?;
+        let [Frame::String(next), Frame::Array(names)] = reply.items() else {
+            return Err(RedisError::unavailable("an odd reply to SCAN"));
+        };
+        self.cursor = (next != "0").then(|| next.clone());
+        let with_map = |name: &Bytes| {
+            let map = self.schema.route(name)?.0.map.as_ref().ok()?;
+            self.maps
+                .iter()
+                .any(|wanted| Arc::ptr_eq(wanted, map))
+                .then(|| (name.clone(), map.clone()))
+        };
+        let names = names.iter().filter_map(Frame::bytes);
+        Ok(names
+            .filter(|name| !name.starts_with(own_prefix.as_bytes()))
+            .filter_map(with_map)
+            .collect())
+    }
+
+    /// Deletes the next page of keys, and returns how many there were.
+    pub async fn delete_page(
+        &mut self,
+        link: &Link,
+        own_prefix: &str,
+    ) -> Result<usize, RedisError> {
+        let names = self.page(link, own_prefix).await?.into_iter().map(|(name, _)| name);
+        let unlink: Vec<_> = [Bytes::from_static(b"UNLINK")].into_iter().chain(names).collect();
+        if unlink.len() > 1 {
+            link.call(&unlink).await?;
+        }
+        Ok(unlink.len() - 1)
+    }
+}
+
+fn common_prefix(maps: &[Arc<Map>]) -> String {
+    let first = maps.first().map_or("", |map| map.pattern.prefix());
+    let mut ends = (0..=first.len()).rev().filter_map(|end| first.get(..end));
+    let common =
+        ends.find(|prefix| maps.iter().all(|map| map.pattern.prefix().starts_with(prefix)));
+    common.unwrap_or_default().to_owned()
+}
+
+impl Cache {
+    /// Claims the schema's patterns. Returns a message for each that has someone else's keys.
+    pub async fn claim_patterns(
+        &self,
+        links: &Links,
+        schema: &Arc<Schema>,
+    ) -> Result<Vec<String>, RedisError> {
+        let names = &links.names;
+        let mut recorded = Record::read(&links.scripts, names).await?.owned;
+        let is_new = |map: &&Arc<Map>| {
+            let signature = map.pattern.signature();
+            !recorded.contains(&signature) && !self.claimed.contains(&signature)
+        };
+        let new = schema.maps().filter(is_new).filter(|_| !self.purge_existing_keys);
+        let mut scan = KeyScan::new(schema.clone(), new.cloned().collect());
+        let mut found: Vec<(Bytes, Arc<Map>)> = Vec::new();
+        while !scan.is_done() && !scan.maps.is_empty() {
+            for (name, map) in scan.page(&links.scripts, &names.prefix).await? {
+                if scan.maps.extract_if(.., |other| Arc::ptr_eq(other, &map)).count() > 0 {
+                    found.push((name, map));
+                }
+            }
+        }
+        // A proxy that started beside this one may have claimed the pattern and stored since.
+        recorded = Record::read(&links.scripts, names).await?.owned;
+        found.retain(|(_, map)| !recorded.contains(&map.pattern.signature()));
+
+        let is_ours = |map: &&Arc<Map>| !found.iter().any(|(_, foreign)| Arc::ptr_eq(foreign, map));
+        schema
+            .maps()
+            .filter(is_ours)
+            .for_each(|map| _ = self.claimed.insert(map.pattern.signature()));
+        self.record_claims(links).await?;
+        self.keep_claims(schema);
+        let complain = |(name, map): &(Bytes, Arc<Map>)| {
+            format!(
+                "{}: map '{}' matches keys that were in Redis first, such as '{}'. Change the pattern, \
+                 or start once with --purge-existing-keys to delete them",
+                map.config.origin,
+                map.config.key,
+                name.escape_ascii()
+            )
+        };
+        Ok(found.iter().map(complain).collect())
+    }
+
+    /// Marks the maps whose patterns this proxy has claimed, whatever else about them is new.
+    pub(super) fn keep_claims(&self, schema: &Schema) {
+        let ours = schema.maps().filter(|map| self.claimed.contains(&map.pattern.signature()));
+        let ours: Vec<_> = ours.map(|map| map.fingerprint).collect();
+        self.trust.owned.rcu(|owned| owned.iter().chain(&ours).copied().collect::<HashSet<_>>());
+    }
+
+    /// Also puts the claims back after a flush.
+    pub(super) async fn record_claims(&self, links: &Links) -> Result<(), RedisError> {
+        let mut call = links.names.call(&CLAIM);
+        call.key(&links.names.owned);
+        self.claimed.iter().for_each(|signature| _ = call.arg(&*signature));
+        links.run(&call).await.map(drop)
+    }
+}

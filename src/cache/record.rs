@@ -1,0 +1,78 @@
+//! The trust record: the follower's word on which maps are cached, and how far it has followed.
+
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+use super::scripts::{Names, STATUS};
+use crate::redis::{Link, RedisError};
+use crate::resp::Frame;
+
+const MAP_FIELD: &str = "map:";
+
+/// Times are by Redis's clock, so no two machines' clocks are ever compared.
+#[derive(Clone, Debug)]
+pub struct Record {
+    /// The local time just before it was asked for.
+    pub asked: Instant,
+    pub now_us: i64,
+    /// Names this run of this Redis.
+    pub identity: String,
+    /// `None` if there is no record, or if it was written on another run of Redis.
+    pub epoch: Option<String>,
+    pub leader: Option<String>,
+    pub lease_until_ms: i64,
+    pub slot: Option<String>,
+    pub handing_over: bool,
+    /// Every transaction committed before this has been applied.
+    pub as_of_us: i64,
+    pub fingerprints: HashSet<u64>,
+    /// From the ownership record.
+    pub owned: HashSet<String>,
+}
+
+impl Record {
+    pub async fn read(link: &Link, names: &Names) -> Result<Self, RedisError> {
+        let asked = Instant::now();
+        let reply = names.call(&STATUS).key(&names.owned).run(link).await?;
+        let [now, identity, fields, owned] = reply.items() else {
+            return Err(RedisError::unavailable("an odd reply to the status script"));
+        };
+        let identity = identity.text().unwrap_or_default();
+        let current = fields.field("redis").and_then(Frame::text) == Some(identity);
+        let text = |name| fields.field(name)?.text().filter(|_| current).map(str::to_owned);
+        let number = |name| text(name).and_then(|text| text.parse().ok()).unwrap_or(0);
+        Ok(Self {
+            asked,
+            now_us: now.integer().unwrap_or(0),
+            identity: identity.to_owned(),
+            epoch: text("epoch"),
+            leader: text("leader"),
+            lease_until_ms: number("lease_until"),
+            slot: fields.field("slot").and_then(Frame::text).map(str::to_owned),
+            handing_over: text("handover").is_some(),
+            as_of_us: number("as_of"),
+            fingerprints: if current { fingerprints(fields) } else { HashSet::new() },
+            owned: owned.items().iter().filter_map(Frame::text).map(str::to_owned).collect(),
+        })
+    }
+
+    pub fn has_leader(&self) -> bool {
+        self.leader.is_some() && self.lease_until_ms > self.now_us / 1000
+    }
+
+    /// How far behind the follower may be. A heartbeat from the future means that Redis's clock was
+    /// set back, and proves nothing.
+    pub fn lag(&self) -> Duration {
+        u64::try_from(self.now_us - self.as_of_us).map_or(Duration::MAX, Duration::from_micros)
+    }
+}
+
+pub fn map_field(fingerprint: u64) -> String {
+    format!("{MAP_FIELD}{fingerprint:016x}")
+}
+
+/// The maps that a record's fields and values vouch for.
+pub fn fingerprints(fields: &Frame) -> HashSet<u64> {
+    let names = fields.items().iter().step_by(2).filter_map(Frame::text);
+    names.filter_map(|name| u64::from_str_radix(name.strip_prefix(MAP_FIELD)?, 16).ok()).collect()
+}

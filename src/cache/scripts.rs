@@ -1,0 +1,108 @@
+//! The Lua scripts, and the names of what the proxy keeps in Redis.
+
+use std::sync::LazyLock;
+
+use crate::config::RedisConfig;
+use crate::mapping::ops::Value;
+use crate::redis::{Call, Script};
+use crate::sabotage;
+
+/// Lua unpacks at most 8,000 values at once, and a key may need two.
+pub const MAX_KEYS: usize = 3000;
+
+macro_rules! scripts {
+    ($($script:ident = $name:literal, $flags:literal $(, $extra:literal)?;)*) => {$(
+        pub static $script: LazyLock<Script> = LazyLock::new(|| {
+            let source = concat!(
+                "#!lua", $flags, "\n",
+                include_str!("lua/prelude.lua"),
+                $(include_str!(concat!("lua/", $extra, ".lua")),)?
+                include_str!(concat!("lua/", $name, ".lua")),
+            );
+            Script::new($name, sabotage::script(source.to_owned()))
+        });
+    )*};
+}
+
+// What only drops must run when Redis is out of memory. What stores must not, so `fill` and
+// `finish` each have a twin that is called with no copies.
+scripts! {
+    ACQUIRE = "acquire", " flags=allow-oom";
+    FILL = "fill", "";
+    GIVE_BACK = "fill", " flags=allow-oom";
+    BEGIN = "begin", " flags=allow-oom";
+    FINISH = "finish", "";
+    FINISH_BY_DROPPING = "finish", " flags=allow-oom";
+    EVICT = "evict", " flags=allow-oom";
+    TOUCH = "touch", " flags=allow-oom";
+    CLAIM = "claim", " flags=allow-oom";
+    SWEEP = "sweep", " flags=allow-oom";
+    STATUS = "status", " flags=no-writes";
+    CENSUS = "census", " flags=no-writes";
+    INVALIDATE = "invalidate", " flags=allow-oom", "lease";
+    RECORD = "record", " flags=allow-oom", "lease";
+    SUCCEED = "succeed", " flags=allow-oom", "lease";
+}
+
+#[derive(Debug)]
+pub struct Names {
+    pub prefix: String,
+    pub trust: String,
+    pub guards: String,
+    pub absent: String,
+    pub owned: String,
+    pub channel: String,
+}
+
+impl Names {
+    pub fn new(config: &RedisConfig) -> Self {
+        let prefix = &config.key_prefix;
+        Self {
+            prefix: prefix.clone(),
+            trust: format!("{prefix}trust"),
+            guards: format!("{prefix}guards"),
+            absent: format!("{prefix}absent"),
+            owned: format!("{prefix}owned"),
+            // Channels, unlike keys, are common to all databases.
+            channel: format!("{prefix}changes:{}", config.url.database),
+        }
+    }
+
+    /// Starts a call with the keys and the argument that every script takes.
+    pub fn call(&self, script: &'static Script) -> Call {
+        let mut call = script.call();
+        call.key(&self.trust).key(&self.guards).key(&self.absent).arg(&self.channel);
+        call
+    }
+}
+
+/// A value, or a row's absence, and when its copy must go, by Redis's clock.
+pub struct Copy<'a> {
+    pub value: Option<&'a Value>,
+    pub deadline_ms: i64,
+}
+
+/// Appends a copy in the form that prelude.lua describes.
+pub fn push_copy(call: &mut Call, copy: Option<Copy>) {
+    let Some(Copy { value, deadline_ms }) = copy else {
+        call.arg("x");
+        return;
+    };
+    match value {
+        None => call.arg("a").number(deadline_ms),
+        Some(Value::String(string)) => call.arg("s").number(deadline_ms).arg(string),
+        Some(Value::Hash(fields)) => {
+            call.arg("h").number(deadline_ms).number(fields.len() * 2);
+            fields.iter().fold(call, |call, (name, value)| call.arg(name).arg(value))
+        }
+    };
+}
+
+/// Sixteen characters that no other token, epoch or follower has.
+pub fn new_token() -> String {
+    // fastrand seeds itself from the clock and the thread, which two containers could share.
+    static SALT: LazyLock<u64> = LazyLock::new(|| {
+        std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), std::process::id())
+    });
+    format!("{:016x}", fastrand::u64(..) ^ *SALT)
+}

@@ -1,0 +1,104 @@
+//! Client-side caching of mapped keys. Redis tells a tracking client when a copy changes, but not
+//! when a key with no copy is dropped or the cache loses trust. The proxy then touches the key.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::Cache;
+use super::scripts::{MAX_KEYS, TOUCH};
+use crate::mapping::map::Key;
+
+/// Past this many keys, all are invalidated, as Redis does with its own table.
+const MAX_TRACKED: usize = 250_000;
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub struct Tracking {
+    in_use: AtomicBool,
+    state: Mutex<State>,
+    due: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    /// For each key, how clients spelled it, which is what Redis tracks.
+    spellings: HashMap<Bytes, Vec<Bytes>>,
+    count: usize,
+    to_touch: Vec<Bytes>,
+}
+
+impl Tracking {
+    pub(super) fn dropped(&self, name: &[u8]) {
+        if self.in_use.load(SeqCst) {
+            let mut state = self.state.lock();
+            if let Some(spellings) = state.spellings.remove(name) {
+                state.count -= spellings.len();
+                self.touch(&mut state, spellings);
+            }
+        }
+    }
+
+    pub(super) fn drop_all(&self) {
+        let mut state = self.state.lock();
+        let all = std::mem::take(&mut state.spellings);
+        state.count = 0;
+        self.touch(&mut state, all.into_values().flatten());
+    }
+
+    fn touch(&self, state: &mut State, spellings: impl IntoIterator<Item = Bytes>) {
+        // The queue fills only while Redis is out of reach, when tracking clients lose their
+        // connections and with them their caches.
+        let room = (2 * MAX_TRACKED).saturating_sub(state.to_touch.len());
+        state.to_touch.extend(spellings.into_iter().take(room));
+        if !state.to_touch.is_empty() {
+            self.due.notify_one();
+        }
+    }
+
+    pub async fn run(cache: Arc<Cache>) {
+        let tracking = &cache.tracking;
+        loop {
+            tracking.due.notified().await;
+            let names = std::mem::take(&mut tracking.state.lock().to_touch);
+            for chunk in names.chunks(MAX_KEYS) {
+                let mut call = cache.names.call(&TOUCH);
+                chunk.iter().fold(&mut call, |call, name| call.key(name));
+                while !matches!(cache.trust.links(), Ok(links) if links.run(&call).await.is_ok()) {
+                    tokio::time::sleep(RETRY_PAUSE).await;
+                }
+            }
+        }
+    }
+}
+
+impl Cache {
+    /// Call once Redis tracks `spelling` for the client, and before the key is read for it.
+    pub fn track(&self, key: &Key, spelling: &[u8]) {
+        if !self.trust.owns(&key.map) {
+            return;
+        }
+        let tracking = &self.tracking;
+        tracking.in_use.store(true, SeqCst);
+        let count = {
+            let mut state = tracking.state.lock();
+            let spellings = state.spellings.entry(key.name.clone()).or_default();
+            if spellings.iter().all(|known| known != spelling) {
+                spellings.push(Bytes::copy_from_slice(spelling));
+                state.count += 1;
+            }
+            state.count
+        };
+        if count > MAX_TRACKED {
+            tracking.drop_all();
+        } else if !self.trust.epoch(Instant::now()).is_some_and(|epoch| epoch.vouches_for(&key.map))
+        {
+            tracking.dropped(&key.name);
+        }
+    }
+}

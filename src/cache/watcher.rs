@@ -1,0 +1,143 @@
+//! Keeps the connections to Redis open, and this proxy's trust in step with the record.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use super::Cache;
+use super::epoch::Epoch;
+use super::links::{Links, Notice};
+use super::record::Record;
+use crate::config::Source;
+use crate::redis::RedisError;
+use crate::sabotage;
+
+const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
+
+pub struct Watcher {
+    cache: Arc<Cache>,
+    /// The first Redis that this proxy saw, and its time then. The proxy must show every write
+    /// committed before its start, so only a later heartbeat counts.
+    first_seen: Option<(String, i64)>,
+}
+
+impl Watcher {
+    pub async fn run(cache: Arc<Cache>) {
+        let mut watcher = Self { cache: cache.clone(), first_seen: None };
+        loop {
+            cache.wait_for_maps().await;
+            let cause = match watcher.connect().await {
+                Ok(links) => watcher.watch(&links).await,
+                Err(error) => error,
+            };
+            if let Some(links) = cache.trust.links.swap(None) {
+                links.close();
+            }
+            watcher.replace_epoch(None);
+            cache.trust.reading.send_modify(|reading| *reading = Err(cause.to_string()));
+            tokio::time::sleep(RECONNECT_PAUSE).await;
+        }
+    }
+
+    async fn connect(&self) -> Result<Arc<Links>, RedisError> {
+        let cache = self.cache.clone();
+        let on_notice = move |notice: Notice| {
+            let (trust, epoch) = (&cache.trust, cache.trust.epoch.load());
+            match notice {
+                Notice::Dropped(names) => {
+                    let local = epoch.as_ref().and_then(|epoch| epoch.local.as_ref());
+                    for name in names.split(|&byte| byte == 0) {
+                        local.inspect(|local| local.invalidate(name));
+                        cache.tracking.dropped(name);
+                    }
+                }
+                Notice::NewEpoch => {
+                    epoch.iter().for_each(|epoch| epoch.end());
+                    trust.reread();
+                }
+                Notice::Heartbeat => {
+                    let fresh = epoch.as_ref().is_some_and(|epoch| epoch.is_fresh(Instant::now()));
+                    if !fresh || trust.waiters.load(SeqCst) > 0 {
+                        trust.reread();
+                    }
+                }
+                Notice::Election => trust.reread(),
+            }
+        };
+        let cache = &self.cache;
+        let lease = cache.config().local_cache.read_lease;
+        Ok(Arc::new(Links::open(&cache.endpoint, cache.names.clone(), lease, on_notice).await?))
+    }
+
+    /// Returns why the connections were lost.
+    async fn watch(&mut self, links: &Arc<Links>) -> RedisError {
+        let cache = self.cache.clone();
+        cache.trust.links.store(Some(links.clone()));
+        loop {
+            let read = tokio::select! {
+                biased;
+                read = self.read(links) => read,
+                () = links.closed() => Err(RedisError::unavailable("the connection was lost")),
+            };
+            if let Err(error) = read {
+                return error;
+            }
+            tokio::select! {
+                () = cache.trust.reread.notified() => {}
+                () = tokio::time::sleep(cache.heartbeat_interval()) => {}
+                () = links.closed() => {}
+            }
+        }
+    }
+
+    async fn read(&mut self, links: &Arc<Links>) -> Result<(), RedisError> {
+        let cache = self.cache.clone();
+        let record = Record::read(&links.scripts, &links.names).await?;
+        if cache.claimed.iter().any(|signature| !record.owned.contains(&*signature)) {
+            cache.record_claims(links).await?;
+        }
+        let current =
+            cache.trust.latest_epoch().filter(|epoch| Some(&epoch.id) == record.epoch.as_ref());
+        let epoch = current.or_else(|| {
+            let max_memory = cache.config().local_cache.max_memory;
+            let maps = record.fingerprints.iter().copied();
+            let epoch = record
+                .epoch
+                .clone()
+                .map(|id| Arc::new(Epoch::new(id, links.clone(), maps, max_memory)));
+            self.replace_epoch(epoch.clone());
+            epoch
+        });
+        let fresh_until = self.fresh_until(&record);
+        epoch.inspect(|epoch| epoch.set_fresh_until(fresh_until));
+        if cache.trust.epoch(Instant::now() + cache.heartbeat_interval()).is_none() {
+            cache.tracking.drop_all();
+        }
+        cache.trust.reading.send_modify(|reading| *reading = Ok(Arc::new(record)));
+        Ok(())
+    }
+
+    /// `None` is for ever.
+    fn fresh_until(&mut self, record: &Record) -> Option<Instant> {
+        let config = self.cache.config();
+        if config.changes.source == Source::ProxyOnly || !sabotage::holds("staleness") {
+            return None;
+        }
+        let (identity, seen_at) =
+            self.first_seen.get_or_insert_with(|| (record.identity.clone(), record.now_us));
+        if *identity != record.identity {
+            (*identity, *seen_at) = (record.identity.clone(), record.now_us);
+        }
+        // A leased read may be one lease behind on top of this.
+        let allowed = config.changes.max_staleness - config.local_cache.read_lease;
+        let left = allowed.saturating_sub(record.lag());
+        Some(record.asked + if record.as_of_us >= *seen_at { left } else { Duration::ZERO })
+    }
+
+    fn replace_epoch(&self, epoch: Option<Arc<Epoch>>) {
+        if let Some(old) = self.cache.trust.epoch.swap(epoch) {
+            old.end();
+            self.cache.tracking.drop_all();
+        }
+    }
+}

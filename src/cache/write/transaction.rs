@@ -1,0 +1,313 @@
+//! One attempt at a batch: lock the rows, run the commands on them, write, commit.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Job;
+use super::flush::Round;
+use super::intents::Intents;
+use super::queue::Claim;
+use crate::cache::{Cache, Failure};
+use crate::config::Source;
+use crate::mapping::draft::Draft;
+use crate::mapping::slot::Knowledge;
+use crate::mapping::unit::{Reach, Unit};
+use crate::postgres::sql::{self, Locking};
+use crate::postgres::statement::{Record, Statement};
+use crate::postgres::{DbError, ErrorKind, Session};
+use crate::resp::{Protocol, Writer};
+use crate::sabotage;
+
+/// A batch that skips locked rows can still meet a lock in an index or a foreign key.
+const SKIPPING_LOCK_TIMEOUT: Duration = Duration::from_millis(20);
+/// A batch that waits for locks does so in spells, so that each such batch gets its turn.
+const WAITING_LOCK_TIMEOUT: Duration = Duration::from_millis(100);
+/// A COMMIT sent just before the deadline would have an unknown outcome for no good reason.
+const COMMIT_GRACE: Duration = Duration::from_millis(250);
+
+pub enum Setback {
+    /// `begin` failed, so nothing was committed.
+    Redis(Failure),
+    /// Nothing was committed.
+    Postgres(DbError),
+    /// COMMIT was sent, and no verdict came.
+    Unknown(DbError),
+}
+
+impl From<DbError> for Setback {
+    fn from(error: DbError) -> Self {
+        Self::Postgres(error)
+    }
+}
+
+/// How many of a job's units committed. The next, if any, met a locked row.
+#[derive(Default)]
+pub struct Progress {
+    pub units: usize,
+    pub replies: Vec<u8>,
+}
+
+/// A unit, and the slots of its watched keys and of each step's keys.
+struct Planned<'a> {
+    unit: &'a Unit,
+    watched: Vec<usize>,
+    steps: Vec<Vec<usize>>,
+}
+
+impl Planned<'_> {
+    fn slots(&self) -> impl Iterator<Item = usize> + Clone {
+        self.watched.iter().chain(self.steps.iter().flatten()).copied()
+    }
+}
+
+pub struct Transaction<'a> {
+    cache: &'a Cache,
+    claim: &'a Claim,
+    session: Session,
+    draft: Draft<'a>,
+    intents: Intents,
+    /// Whether each command has a savepoint of its own.
+    careful: bool,
+    open: bool,
+}
+
+impl<'a> Transaction<'a> {
+    pub(super) async fn attempt(
+        cache: &'a Arc<Cache>,
+        claim: &'a Claim,
+        jobs: &'a [Job],
+        careful: bool,
+    ) -> Result<Vec<Progress>, Setback> {
+        let now = Instant::now();
+        let deadline = jobs.iter().fold(now, |latest, job| latest.max(job.deadline));
+        let mut draft = Draft::new(&jobs[0].schema);
+        let mut plan = |unit: &'a Unit| Planned {
+            unit,
+            watched: unit.watched.iter().map(|(key, _)| draft.slot_of(key)).collect(),
+            steps: unit.steps.iter().map(|step| draft.expect(step)).collect(),
+        };
+        let plans: Vec<Vec<_>> =
+            jobs.iter().map(|job| job.current().map(&mut plan).collect()).collect();
+        let session = cache.database.session(deadline).await?;
+        let intents = Intents::new(cache.clone(), deadline - now);
+        let mut transaction =
+            Transaction { cache, claim, session, draft, intents, careful, open: false };
+        let outcome = transaction.run(jobs, &plans).await;
+        if let Err(setback) = &outcome {
+            transaction.roll_back(setback).await;
+        }
+        let Transaction { session, draft, intents, .. } = transaction;
+        drop(session);
+        match &outcome {
+            // Only the intents keep the old value out now, until they expire.
+            Err(Setback::Unknown(_)) => {}
+            Err(_) if sabotage::holds("store-committed") => intents.finish(&[]).await,
+            _ => intents.finish(&draft.copies()).await,
+        }
+        outcome
+    }
+
+    async fn run(
+        &mut self,
+        jobs: &[Job],
+        plans: &[Vec<Planned<'_>>],
+    ) -> Result<Vec<Progress>, Setback> {
+        self.open().await?;
+        self.hold_absent_rows(plans).await?;
+        let mut progress = Vec::with_capacity(jobs.len());
+        for (job, plan) in jobs.iter().zip(plans) {
+            let mut done = Progress::default();
+            for planned in plan {
+                if planned.slots().any(|slot| self.draft.slots[slot].knowledge == Knowledge::Locked)
+                {
+                    break;
+                }
+                self.run_unit(planned, &mut done.replies, job.protocol).await?;
+                done.units += 1;
+            }
+            progress.push(done);
+        }
+        self.commit().await?;
+        let committed = plans.iter().zip(&progress).flat_map(|(plan, done)| &plan[..done.units]);
+        let writes =
+            committed.flat_map(|p| &p.unit.steps).filter(|step| step.reach() == Reach::Row);
+        writes.flat_map(|step| &step.keys).for_each(|key| key.map.stats.writes.add(1));
+        Ok(progress)
+    }
+
+    /// `begin` need only precede the commit, so it shares a round trip with the locks.
+    async fn open(&mut self) -> Result<(), Setback> {
+        let lock_timeout = match self.claim.locking {
+            Locking::Skip => SKIPPING_LOCK_TIMEOUT,
+            Locking::Wait => WAITING_LOCK_TIMEOUT,
+        };
+        let mut limits = format!("SET LOCAL lock_timeout = {}", lock_timeout.as_millis());
+        let time_left = self.session.deadline - Instant::now();
+        if time_left > self.cache.database.timeout * 5 / 4 {
+            limits += &format!("; SET LOCAL statement_timeout = {}", time_left.as_millis());
+        }
+        let followed = self.cache.config().changes.source == Source::Wal;
+        let announces = followed && self.draft.affected().len() > 0;
+        let mut round = Round::default();
+        round.push(self.cache.database.begin("ISOLATION LEVEL READ COMMITTED", &limits));
+        round.read(&self.draft, 0..self.draft.slots.len(), self.claim.locking);
+        round.push(sql::announce(announces.then_some(&self.intents.token)));
+        self.open = true;
+        let begin = self.intents.begin(self.draft.affected().cloned().collect());
+        let (begun, results) = tokio::join!(begin, self.session.run(&round.statements));
+        let results = results?;
+        begun.map_err(Setback::Redis)?;
+        let now = results.last().and_then(|records| records.first()?.integer(0));
+        self.draft.now_ms = now.unwrap_or_else(crate::cache::entry::unix_millis);
+        Ok(round.absorb(&mut self.draft, &results)?)
+    }
+
+    /// A unit of several rows that finds one missing must keep it missing until the commit.
+    async fn hold_absent_rows(&mut self, plans: &[Vec<Planned<'_>>]) -> Result<(), DbError> {
+        let is_blind =
+            |unit: &Unit| unit.watched.is_empty() && unit.steps.iter().all(|s| s.op.name == "mset");
+        let spans_rows = |planned: &&Planned| {
+            let mut slots = planned.slots();
+            let first = slots.next();
+            slots.any(|slot| Some(slot) != first) && !is_blind(planned.unit)
+        };
+        let mut absent: Vec<_> =
+            plans.iter().flatten().filter(spans_rows).flat_map(Planned::slots).collect();
+        absent.retain(|&slot| {
+            let slot = &self.draft.slots[slot];
+            slot.row.is_none() && slot.knowledge == Knowledge::Exact && slot.lookup.relation.written
+        });
+        if absent.is_empty() {
+            return Ok(());
+        }
+        let table_of = |&slot: &usize| self.draft.slots[slot].lookup.relation.table.oid;
+        absent.sort_by_key(table_of);
+        let mut round = Round::default();
+        for table in absent.chunk_by(|a, b| table_of(a) == table_of(b)) {
+            round.push(sql::lock_absence(&self.draft.slots[table[0]].lookup.relation, true));
+        }
+        absent.iter().for_each(|&slot| self.draft.slots[slot].knowledge = Knowledge::Unread);
+        round.read(&self.draft, absent.into_iter(), self.claim.locking);
+        self.send(&round).await
+    }
+
+    async fn run_unit(
+        &mut self,
+        planned: &Planned<'_>,
+        out: &mut Vec<u8>,
+        protocol: Protocol,
+    ) -> Result<(), DbError> {
+        let Planned { unit, watched, steps } = planned;
+        self.settle(watched).await?;
+        let mut versions = unit.watched.iter().zip(watched);
+        if versions.any(|((key, seen), &slot)| self.draft.version(key, slot) != *seen) {
+            Writer::new(out, protocol).nil_array();
+            return Ok(());
+        }
+        if unit.is_multi {
+            Writer::new(out, protocol).array(unit.steps.len());
+        }
+        for (step, slots) in unit.steps.iter().zip(steps) {
+            self.settle(slots).await?;
+            let start = out.len();
+            self.draft.run(step, slots, out, protocol);
+            if self.careful
+                && let Some(refusal) = self.flush_under_savepoint().await?
+            {
+                out.truncate(start);
+                Writer::new(out, protocol).error(&self.cache.failure(refusal).0);
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes the slots exact, which mostly they are already.
+    async fn settle(&mut self, slots: &[usize]) -> Result<(), DbError> {
+        if !slots.is_empty() && self.draft.must_flush_for(slots) {
+            self.flush(Round::default(), None).await?;
+        }
+        if slots.iter().any(|&slot| self.draft.slots[slot].knowledge == Knowledge::Unread) {
+            let mut round = Round::default();
+            round.read(&self.draft, slots.iter().copied(), Locking::Wait);
+            self.send(&round).await?;
+        }
+        Ok(())
+    }
+
+    async fn flush(&mut self, mut round: Round, then: Option<&'static str>) -> Result<(), DbError> {
+        round.write(&self.draft);
+        then.into_iter().for_each(|command| round.push(Statement::command(command)));
+        let result = self.send(&round).await;
+        if result.is_ok() || sabotage::holds("store-committed") {
+            self.draft.flushed(result.is_ok());
+        }
+        result
+    }
+
+    /// Returns the reason, if Postgres rejected the change and it was undone.
+    async fn flush_under_savepoint(&mut self) -> Result<Option<DbError>, DbError> {
+        if self.draft.changed().is_empty() {
+            return Ok(None);
+        }
+        let mut round = Round::default();
+        round.push(Statement::command("SAVEPOINT command"));
+        let refusal = match self.flush(round, None).await {
+            Err(error) if error.kind == ErrorKind::Rejected => Some(error),
+            other => other.map(|()| None)?,
+        };
+        let end = if refusal.is_some() {
+            "ROLLBACK TO command; RELEASE command"
+        } else {
+            "RELEASE command"
+        };
+        self.session.run(&[Statement::command(end)]).await?;
+        Ok(refusal)
+    }
+
+    async fn commit(&mut self) -> Result<(), Setback> {
+        if !self.draft.can_commit_unseen() {
+            self.flush(Round::default(), None).await?;
+        }
+        let affected = self.draft.affected().cloned().collect();
+        self.intents.begin(affected).await.map_err(Setback::Redis)?;
+        let now = Instant::now();
+        if now >= self.session.deadline {
+            return Err(DbError::timed_out().into());
+        }
+        self.session.deadline = self.session.deadline.max(now + COMMIT_GRACE);
+        let mut round = Round::default();
+        round.write(&self.draft);
+        round.push(Statement::command("COMMIT"));
+        // A failure to prepare must not be taken for a COMMIT in doubt.
+        self.session.prepare(&round.statements).await?;
+        self.cache.writes.pass_turn(self.claim);
+        let results =
+            self.session.run(&round.statements).await.map_err(|error| match error.kind {
+                ErrorKind::Unavailable => Setback::Unknown(error),
+                _ => Setback::Postgres(error),
+            })?;
+        self.open = false;
+        // It has committed, so a surprise now must not lead to a second attempt.
+        let as_expected = round.absorb(&mut self.draft, &results).is_ok();
+        self.draft.flushed(as_expected);
+        Ok(())
+    }
+
+    async fn send(&mut self, round: &Round) -> Result<(), DbError> {
+        let results: Vec<Vec<Record>> = self.session.run(&round.statements).await?;
+        round.absorb(&mut self.draft, &results)
+    }
+
+    async fn roll_back(&mut self, setback: &Setback) {
+        match setback {
+            Setback::Postgres(error) | Setback::Unknown(error) if error.spoils_connection() => {
+                self.session.discard();
+            }
+            // If this fails, the connection is closed, to the same effect.
+            _ if self.open => _ = self.session.run(&[Statement::command("ROLLBACK")]).await,
+            _ => {}
+        }
+    }
+}

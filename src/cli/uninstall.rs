@@ -1,0 +1,59 @@
+//! `throughline uninstall`
+
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+
+use super::ConfigFile;
+use crate::cache::Cache;
+use crate::cache::ownership::KeyScan;
+use crate::cache::record::Record;
+use crate::postgres::publication;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    config: ConfigFile,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let config = args.config.load()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(async { uninstall(Cache::new(config, false)?).await })?;
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn uninstall(cache: Arc<Cache>) -> anyhow::Result<()> {
+    let names = &cache.names;
+    let link = cache.endpoint.own_link(cache.endpoint.timeout * 10).await.context("Redis")?;
+    let listeners = link.call(&["PUBSUB", "NUMSUB", &names.channel]).await?;
+    let running = listeners.items().get(1).and_then(|count| count.integer()).unwrap_or(0);
+    ensure!(
+        running == 0,
+        "{running} proxies are still running, and would put everything back; stop them first"
+    );
+
+    let schema = cache.rebind().await.context("Postgres")?;
+    schema
+        .faults()
+        .for_each(|fault| eprintln!("warning: this map's copies are left to expire: {fault}"));
+    let owned = Record::read(&link, names).await?.owned;
+    let ours = schema.maps().filter(|map| owned.contains(&map.pattern.signature()));
+    // Trust goes first and ownership last, so that an interrupted run can be repeated.
+    link.call(&["UNLINK", &names.trust]).await?;
+    let (mut scan, mut deleted) = (KeyScan::new(schema.clone(), ours.cloned().collect()), 0);
+    while !scan.is_done() {
+        deleted += scan.delete_page(&link, &names.prefix).await?;
+    }
+    link.call(&["UNLINK", &names.guards, &names.absent, &names.owned]).await?;
+    println!("Removed {deleted} cached keys and the proxy's records from Redis.");
+
+    let name = cache.config().postgres.publication.clone();
+    let dropped = publication::remove(&cache.control, &name).await;
+    dropped.with_context(|| {
+        format!("run this as the publication's owner: DROP PUBLICATION \"{name}\";")
+    })?;
+    println!("Removed the publication \"{name}\" from Postgres.");
+    Ok(())
+}

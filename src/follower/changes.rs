@@ -1,0 +1,170 @@
+//! Turns the WAL stream into keys to drop. No I/O.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use anyhow::Context;
+use bytes::Bytes;
+use pgwire_replication::{Lsn, ReplicationEvent};
+
+use super::pgoutput::{self, Cell, Message};
+use crate::cache::heartbeat::HEARTBEAT_MESSAGE;
+use crate::cache::scripts::MAX_KEYS;
+use crate::mapping::schema::{Dependent, Schema};
+use crate::postgres::sql::TOKEN_MESSAGE;
+
+/// What has come out of the stream and has yet to be applied.
+#[derive(Default)]
+pub struct Changes {
+    /// Each key, with the token of the last transaction to change it; empty for an SQL write.
+    pub keys: foldhash::HashMap<Bytes, Bytes>,
+    /// The fingerprints of maps that have changed in ways that no list of keys describes.
+    pub spoiled: HashSet<u64>,
+    /// The transactions that made these changes.
+    pub xids: Vec<u32>,
+    pub heartbeat_us: Option<i64>,
+    pub committed: Option<Lsn>,
+}
+
+impl Changes {
+    /// One row may add several keys, so this stops well short of what a script can take.
+    pub fn is_full(&self) -> bool {
+        self.keys.len() >= MAX_KEYS / 2
+            || self.xids.len() >= MAX_KEYS
+            || self.heartbeat_us.is_some()
+    }
+}
+
+/// One of the schema's dependents that a table feeds, and where in a row its key columns are.
+type Source = (usize, Option<Vec<usize>>);
+
+#[derive(Default)]
+pub struct Decoder {
+    /// The heartbeats to heed start with this.
+    pub scope: String,
+    schema: Arc<Schema>,
+    /// The column names of each table, as the stream last described it.
+    columns: HashMap<u32, Vec<Vec<u8>>>,
+    sources: foldhash::HashMap<u32, Vec<Source>>,
+    xid: u32,
+    token: Bytes,
+    heartbeat_us: Option<i64>,
+}
+
+impl Decoder {
+    pub fn use_schema(&mut self, schema: &Arc<Schema>) {
+        if !Arc::ptr_eq(&self.schema, schema) {
+            self.schema = schema.clone();
+            self.sources.clear();
+        }
+    }
+
+    pub fn decode(&mut self, event: ReplicationEvent, changes: &mut Changes) -> anyhow::Result<()> {
+        match event {
+            ReplicationEvent::Begin { xid, .. } => (self.xid, self.token) = (xid, Bytes::new()),
+            ReplicationEvent::Message { transactional: true, prefix, content, .. } => {
+                match prefix.as_str() {
+                    TOKEN_MESSAGE => {
+                        self.token = Bytes::copy_from_slice(&content[..content.len().min(64)])
+                    }
+                    HEARTBEAT_MESSAGE => {
+                        self.heartbeat_us = content
+                            .strip_prefix(self.scope.as_bytes())
+                            .and_then(crate::resp::parse_integer);
+                    }
+                    _ => {}
+                }
+            }
+            ReplicationEvent::Commit { end_lsn, .. } => {
+                changes.heartbeat_us = changes.heartbeat_us.max(self.heartbeat_us.take());
+                changes.committed = Some(end_lsn);
+            }
+            ReplicationEvent::XLogData { data, .. } => {
+                let message =
+                    pgoutput::parse(&data).context("a malformed message in the WAL stream")?;
+                self.decode_rows(message, changes);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn decode_rows(&mut self, message: Message, changes: &mut Changes) {
+        let (oids, rows) = match message {
+            Message::Relation { oid, columns } => {
+                self.columns.insert(oid, columns.into_iter().map(<[u8]>::to_vec).collect());
+                self.sources.remove(&oid);
+                return;
+            }
+            Message::Change { oid, old, new } => (vec![oid], Some((old, new))),
+            Message::Truncate(oids) => (oids, None),
+            Message::Other => return,
+        };
+        if changes.xids.last() != Some(&self.xid) {
+            changes.xids.push(self.xid);
+        }
+        let schema = &self.schema;
+        for oid in oids {
+            let sources = self
+                .sources
+                .entry(oid)
+                .or_insert_with(|| sources(schema, oid, self.columns.get(&oid)));
+            for (dependent, positions) in sources {
+                let map = &schema.dependents[*dependent].map;
+                let keys = rows.as_ref().zip(positions.as_ref());
+                let keys = keys.and_then(|((old, new), positions)| {
+                    key_values(old.as_deref(), new.as_deref(), positions)
+                });
+                let Some(keys) = keys else {
+                    changes.spoiled.insert(map.fingerprint);
+                    continue;
+                };
+                for key in keys.iter().filter_map(|values| schema.render(map, values)) {
+                    changes.keys.insert(key.name, self.token.clone());
+                }
+            }
+        }
+    }
+}
+
+fn sources(schema: &Schema, oid: u32, columns: Option<&Vec<Vec<u8>>>) -> Vec<Source> {
+    let is_fed =
+        |dependent: &Dependent| dependent.relation.table.leaves.iter().any(|leaf| leaf.oid == oid);
+    let positions = |dependent: &Dependent| {
+        let position = |&field: &usize| {
+            let name = dependent.relation.column_of(field).name.as_bytes();
+            columns?.iter().position(|column| column == name)
+        };
+        dependent.fields.iter().map(position).collect()
+    };
+    let fed = schema.dependents.iter().enumerate().filter(|(_, dependent)| is_fed(dependent));
+    fed.map(|(nth, dependent)| (nth, positions(dependent))).collect()
+}
+
+/// The key columns' values in the old row and in the new. A row with a NULL there has no key.
+/// `None` if the stream does not say.
+fn key_values<'a>(
+    old: Option<&[Cell<'a>]>,
+    new: Option<&[Cell<'a>]>,
+    positions: &[usize],
+) -> Option<Vec<Vec<&'a [u8]>>> {
+    let mut keys = Vec::with_capacity(2);
+    for row in old.into_iter().chain(new) {
+        let mut values = Vec::with_capacity(positions.len());
+        for &position in positions {
+            let cell = match row.get(position)? {
+                Cell::Unchanged => old?.get(position)?,
+                cell => cell,
+            };
+            match cell {
+                Cell::Text(value) => values.push(*value),
+                Cell::Null => {}
+                Cell::Unchanged => return None,
+            }
+        }
+        if values.len() == positions.len() {
+            keys.push(values);
+        }
+    }
+    Some(keys)
+}

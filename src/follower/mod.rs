@@ -1,0 +1,205 @@
+//! The follower: one elected proxy reads the WAL and drops the keys of changed rows.
+
+mod changes;
+mod lease;
+pub mod pgoutput;
+mod slot;
+mod term;
+mod visibility;
+mod vouching;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use anyhow::{anyhow, bail};
+use tokio_util::sync::CancellationToken;
+
+use self::lease::{Announce, Deposed, Lease};
+pub use self::slot::Opening;
+use self::slot::Stream;
+use self::term::Term;
+use self::vouching::Vouching;
+use crate::cache::Cache;
+use crate::cache::record::Record;
+use crate::cache::scripts::new_token;
+use crate::config::Source;
+use crate::postgres::publication;
+use crate::resp::Frame;
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+pub struct Follower {
+    cache: Arc<Cache>,
+    name: String,
+    leading: AtomicBool,
+}
+
+impl Follower {
+    pub fn new(cache: Arc<Cache>) -> Self {
+        Self { cache, name: new_token(), leading: AtomicBool::new(false) }
+    }
+
+    pub fn is_leading(&self) -> bool {
+        self.leading.load(Relaxed)
+    }
+
+    /// Stands for election whenever there is no follower. After `stop`, hands over and returns.
+    pub async fn run(&self, stop: CancellationToken) {
+        let mut pause = SHORTEST_PAUSE;
+        while let Some(record) = stop.run_until_cancelled(self.vacancy()).await {
+            let started = std::time::Instant::now();
+            let outcome = self.serve(&record, &stop).await;
+            if self.leading.swap(false, Relaxed) {
+                tracing::info!("no longer the follower");
+            }
+            match outcome {
+                Err(error) if !error.is::<Deposed>() => {
+                    report_obstacle(&self.cache, Some(format!("{error:#}")))
+                }
+                _ => report_obstacle(&self.cache, None),
+            }
+            pause = if started.elapsed() > 5 * LONGEST_PAUSE {
+                SHORTEST_PAUSE
+            } else {
+                (pause * 2).min(LONGEST_PAUSE)
+            };
+            self.cache.trust.reread();
+            stop.run_until_cancelled(tokio::time::sleep(
+                pause.mul_f64(0.5 + fastrand::f64() / 2.0),
+            ))
+            .await;
+        }
+    }
+
+    async fn vacancy(&self) -> Arc<Record> {
+        let (cache, mut readings) = (&self.cache, self.cache.trust.readings());
+        loop {
+            if let Ok(record) = &*readings.borrow_and_update()
+                && (!record.has_leader()
+                    || record.handing_over
+                    || record.leader.as_ref() == Some(&self.name))
+                && cache.schema().maps().any(|map| cache.trust.owns(map))
+            {
+                return record.clone();
+            }
+            let _ = readings.changed().await;
+        }
+    }
+
+    async fn serve(&self, record: &Record, stop: &CancellationToken) -> anyhow::Result<()> {
+        let mut lease = Lease::connect(&self.cache, &self.name).await?;
+        let outcome = async {
+            let Some(taken) = stop.run_until_cancelled(self.take_office(&mut lease, record)).await
+            else {
+                return Ok(());
+            };
+            let (stream, inherited) = taken?;
+            tracing::info!(inherited = !inherited.is_empty(), "now the follower");
+            report_obstacle(&self.cache, None);
+            let vouching = Vouching::new(stream.is_some(), inherited, &self.cache.schema());
+            Term::new(&self.cache, &mut lease, stream, vouching).run(stop).await
+        }
+        .await;
+        if self.is_leading() {
+            // The next follower need not wait for the lease to run out. Until then, the record is
+            // true as far as its last heartbeat.
+            let vacate = [("lease_until", "0"), ("handover", ""), ("heir", "")];
+            let _ = lease.edit(Announce::Election, &vacate).await;
+        }
+        outcome
+    }
+
+    /// Returns the stream, and the maps that need no purge.
+    async fn take_office(
+        &self,
+        lease: &mut Lease,
+        record: &Record,
+    ) -> anyhow::Result<(Option<Stream>, HashSet<u64>)> {
+        let predecessor = record.leader.as_deref().unwrap_or_default();
+        if self.cache.config().changes.source == Source::ProxyOnly {
+            let inherited = lease.succeed(predecessor).await.unwrap_or_default();
+            lease.renew().await?;
+            self.leading.store(true, Relaxed);
+            return Ok((None, inherited));
+        }
+        self.prepare_postgres().await?;
+        let postgres = self.cache.config().postgres.clone();
+        if let Some(slot) =
+            record.slot.as_ref().filter(|_| record.handing_over && record.has_leader())
+        {
+            // One heir only: each would take a slot and a WAL sender.
+            if lease.link.call(&["HSETNX", &lease.names.trust, "heir", &self.name]).await?
+                != Frame::Integer(1)
+            {
+                bail!(Deposed);
+            }
+            let stream = Opening::connect(&postgres).await?.copy_slot(slot).await?;
+            let inherited = lease.succeed(predecessor).await?;
+            self.leading.store(true, Relaxed);
+            return Ok((Some(stream), inherited));
+        }
+        lease.renew().await?;
+        self.leading.store(true, Relaxed);
+        let open =
+            async { Opening::connect(&postgres).await?.create_slot(record.slot.as_deref()).await };
+        let mut open = std::pin::pin!(open);
+        loop {
+            if let Ok(stream) =
+                tokio::time::timeout(self.cache.heartbeat_interval(), &mut open).await
+            {
+                return Ok((Some(stream?), HashSet::new()));
+            }
+            report_obstacle(
+                &self.cache,
+                Some("the new slot waits for running transactions to end".into()),
+            );
+            lease.renew().await?;
+            term::refuse_to_be_a_standby(&self.cache).await?;
+        }
+    }
+
+    /// A proxy that cannot follow does not stand, so that one that can may.
+    async fn prepare_postgres(&self) -> anyhow::Result<()> {
+        let postgres = |error| anyhow!("Postgres: {error}");
+        if let Some(hazard) =
+            publication::standby_hazard(&self.cache.control).await.map_err(postgres)?
+        {
+            bail!(hazard);
+        }
+        match prepare_to_follow(&self.cache).await.map_err(postgres)?.as_slice() {
+            [] => Ok(()),
+            faults => bail!(faults.join("\n")),
+        }
+    }
+}
+
+/// Publishes the mapped tables, unless something else is missing. Returns what is, with the fixes.
+pub async fn prepare_to_follow(cache: &Cache) -> Result<Vec<String>, crate::postgres::DbError> {
+    let postgres = cache.config().postgres.clone();
+    let role = postgres.replication_url.as_ref().and_then(|url| url.parameters.get_user());
+    let mut faults = publication::missing_prerequisites(&cache.control, role).await?;
+    // Setting the publication's options and adding tables are two steps.
+    for _ in 0..3 {
+        let schema = cache.rebind().await?;
+        if !faults.is_empty()
+            || schema.relations().iter().all(|relation| relation.table.is_published())
+        {
+            break;
+        }
+        faults.extend(
+            publication::publish(&cache.control, &schema, &postgres.publication).await?.err(),
+        );
+    }
+    Ok(faults)
+}
+
+fn report_obstacle(cache: &Cache, obstacle: Option<String>) {
+    if cache.trust.set_obstacle(obstacle.clone())
+        && let Some(obstacle) = obstacle
+    {
+        tracing::warn!("cannot follow Postgres: {obstacle}");
+    }
+}

@@ -1,0 +1,96 @@
+//! Opens the WAL stream on a temporary slot, which vanishes with its connection.
+
+use anyhow::{Context, anyhow, ensure};
+use pgwire_replication::{ReplicationClient, ReplicationConfig};
+use tokio::time::timeout;
+
+use crate::cache::scripts::new_token;
+use crate::config::PostgresConfig;
+use crate::postgres::TEXT_FORM;
+use crate::postgres::connect::replication_configs;
+
+const SLOT_PREFIX: &str = "throughline_";
+/// Rows can be large, and the server holds what is not taken.
+const BUFFERED_EVENTS: usize = 1024;
+
+pub struct Stream {
+    pub client: ReplicationClient,
+    pub slot: String,
+}
+
+/// A replication connection to the primary that has no slot yet.
+pub struct Opening(Stream);
+
+impl Opening {
+    pub async fn connect(config: &PostgresConfig) -> anyhow::Result<Self> {
+        let url = config.replication_url.as_ref().unwrap_or(&config.url);
+        let mut failure = anyhow!("the URL names no host");
+        for host in replication_configs(url)? {
+            match timeout(config.timeout, Self::connect_to(host, &config.publication)).await {
+                Ok(Ok(opening)) => return Ok(opening),
+                Ok(Err(error)) => failure = error,
+                Err(_) => failure = anyhow!("no answer within postgres.timeout"),
+            }
+        }
+        Err(failure.context("cannot open a replication connection"))
+    }
+
+    async fn connect_to(mut config: ReplicationConfig, publication: &str) -> anyhow::Result<Self> {
+        let slot = format!("{SLOT_PREFIX}{}", new_token());
+        config.slot.clone_from(&slot);
+        config.publication = publication.into();
+        let settings =
+            TEXT_FORM.iter().chain(&[("client_encoding", "UTF8"), ("statement_timeout", "0")]);
+        let options: String = settings.map(|(name, value)| format!(" -c {name}={value}")).collect();
+        let options = config.options.take().unwrap_or_default() + &options;
+        let config = config.with_options(options).with_buffer_size(BUFFERED_EVENTS);
+        let mut client = ReplicationClient::connect_gated(config).await?;
+        let rows = client.simple_query("SELECT 1 WHERE pg_is_in_recovery()").await?;
+        ensure!(rows.is_empty(), "the server is a standby");
+        Ok(Self(Stream { client, slot }))
+    }
+
+    /// Waits for the transactions now running to end, however long that takes.
+    pub async fn create_slot(mut self, deposed: Option<&str>) -> anyhow::Result<Stream> {
+        // A frozen follower's slot would hold back WAL until Postgres gave up on it.
+        if let Some(deposed) = deposed.filter(|slot| is_slot_name(slot)) {
+            let sql = format!(
+                "SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots \
+                 WHERE slot_name = '{deposed}' AND temporary"
+            );
+            let _ = self.0.client.simple_query(&sql).await;
+        }
+        let slot = &self.0.slot;
+        let sql =
+            format!("CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput NOEXPORT_SNAPSHOT");
+        self.start(&sql).await
+    }
+
+    /// Goes on from the last position that the slot's follower has applied.
+    pub async fn copy_slot(self, source: &str) -> anyhow::Result<Stream> {
+        ensure!(is_slot_name(source), "the trust record names an odd slot");
+        let sql =
+            format!("SELECT pg_copy_logical_replication_slot('{source}', '{}', true)", self.0.slot);
+        self.start(&sql).await
+    }
+
+    async fn start(mut self, make_slot: &str) -> anyhow::Result<Stream> {
+        self.0.client.simple_query(make_slot).await.context("cannot make a replication slot")?;
+        self.0.client.start().await?;
+        self.0.client.wait_started().await?;
+        Ok(self.0)
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // A graceful stop would wait for a server that may be frozen, and keep the slot meanwhile.
+        self.client.abort();
+    }
+}
+
+/// A replication connection takes no parameters, so a name from Redis is checked instead.
+fn is_slot_name(name: &str) -> bool {
+    name.strip_prefix(SLOT_PREFIX)
+        .is_some_and(|rest| rest.bytes().all(|byte| byte.is_ascii_hexdigit()))
+}

@@ -1,0 +1,257 @@
+//! One proxy's time as the follower: apply the stream, send heartbeats, keep the record true.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use futures_util::FutureExt;
+use pgwire_replication::ReplicationEvent;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::sync::CancellationToken;
+
+use super::changes::{Changes, Decoder};
+use super::lease::{Announce, Lease};
+use super::slot::Stream;
+use super::visibility::Snapshot;
+use super::vouching::Vouching;
+use crate::cache::record::Record;
+use crate::cache::scripts::SWEEP;
+use crate::cache::{Cache, heartbeat};
+use crate::mapping::schema::Schema;
+use crate::postgres::publication;
+use crate::sabotage;
+
+/// Heartbeats go in several times a second, so a stream that is silent for this long is dead.
+const LONGEST_SILENCE: Duration = Duration::from_secs(10);
+const HANDOVER_PATIENCE: Duration = Duration::from_secs(2);
+/// Under a steady stream, waiting this long between calls makes them far fewer.
+const SHORTEST_ROUND: Duration = Duration::from_millis(2);
+const POLL: Duration = Duration::from_millis(20);
+
+pub struct Term<'a> {
+    cache: &'a Arc<Cache>,
+    lease: &'a mut Lease,
+    /// `None` with `source = "proxy-only"`.
+    stream: Option<Stream>,
+    vouching: Vouching,
+    schema: Arc<Schema>,
+    decoder: Decoder,
+    as_of_us: i64,
+    next_beat: Instant,
+    last_event: Instant,
+    last_drop: Instant,
+    sweep_cursor: bytes::Bytes,
+    /// Postgres may be slow, and the lease must not wait for it.
+    beat: JoinSet<anyhow::Result<()>>,
+}
+
+impl<'a> Term<'a> {
+    pub fn new(
+        cache: &'a Arc<Cache>,
+        lease: &'a mut Lease,
+        stream: Option<Stream>,
+        vouching: Vouching,
+    ) -> Self {
+        let now = Instant::now();
+        Self {
+            schema: cache.schema(),
+            cache,
+            lease,
+            stream,
+            vouching,
+            decoder: Decoder::default(),
+            as_of_us: 0,
+            next_beat: now,
+            last_event: now,
+            last_drop: now,
+            sweep_cursor: "0".into(),
+            beat: JoinSet::new(),
+        }
+    }
+
+    /// Returns once the proxy is stopping and nobody has taken over.
+    pub async fn run(mut self, stop: &CancellationToken) -> anyhow::Result<()> {
+        self.introduce().await?;
+        while !stop.is_cancelled() {
+            self.round(stop).await?;
+        }
+        let listeners =
+            self.lease.link.call(&["PUBSUB", "NUMSUB", &self.lease.names.channel]).await?;
+        if self.stream.is_some()
+            && listeners.items().get(1).and_then(|count| count.integer()) > Some(1)
+        {
+            self.lease.edit(Announce::Election, &[("handover", "1")]).await?;
+            let (deadline, never) = (Instant::now() + HANDOVER_PATIENCE, CancellationToken::new());
+            // The slot must live until it is copied. The heir ends this by taking the lease.
+            while Instant::now() < deadline {
+                self.next_beat = self.next_beat.min(Instant::now() + POLL);
+                self.round(&never).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Fills in what a new or lost record lacks.
+    async fn introduce(&mut self) -> anyhow::Result<()> {
+        let slot = self.stream.as_ref().map_or("", |stream| &stream.slot);
+        self.lease.edit(Announce::Nothing, &[("slot", slot)]).await?;
+        let record = Record::read(&self.lease.link, &self.lease.names).await?;
+        self.decoder.scope = heartbeat::scope(&record.identity, &self.lease.names.channel);
+        (self.as_of_us, self.next_beat) = (record.as_of_us, Instant::now());
+        Ok(())
+    }
+
+    async fn round(&mut self, stop: &CancellationToken) -> anyhow::Result<()> {
+        if std::mem::take(&mut self.lease.reset) {
+            self.vouching.forget();
+            self.introduce().await?;
+        }
+        while let Some(outcome) = self.beat.try_join_next() {
+            outcome??;
+        }
+        if Instant::now() >= self.next_beat {
+            self.tick().await?;
+        }
+        self.follow_schema().await?;
+        let wake = match () {
+            () if self.vouching.is_purging() || self.lease.reset => None,
+            () if self.vouching.is_settling() => Some(self.next_beat.min(Instant::now() + POLL)),
+            () => Some(self.next_beat),
+        };
+        let changes = self.receive(wake, stop).await?;
+        self.apply(changes).await
+    }
+
+    async fn follow_schema(&mut self) -> anyhow::Result<()> {
+        self.schema = self.cache.schema();
+        self.decoder.use_schema(&self.schema);
+        self.vouching.advance(self.cache, self.lease, &self.schema).await
+    }
+
+    async fn tick(&mut self) -> anyhow::Result<()> {
+        self.next_beat = Instant::now() + self.cache.heartbeat_interval();
+        self.lease.renew().await?;
+        let mut sweep = self.lease.names.call(&SWEEP);
+        let cursor = sweep.arg(&self.sweep_cursor).run(&self.lease.link).await?;
+        self.sweep_cursor = cursor.bytes().cloned().context("an odd reply to the sweep script")?;
+        if self.beat.is_empty() {
+            let heartbeat =
+                self.stream.as_ref().map(|_| (self.decoder.scope.clone(), self.lease.now_us));
+            self.beat.spawn(beat(self.cache.clone(), heartbeat));
+        }
+        Ok(())
+    }
+
+    /// Takes what the stream has, waiting until `wake` for the first of it.
+    async fn receive(
+        &mut self,
+        wake: Option<Instant>,
+        stop: &CancellationToken,
+    ) -> anyhow::Result<Changes> {
+        let mut changes = Changes::default();
+        let idle = async {
+            let Some(wake) = wake else { return };
+            tokio::select! {
+                () = sleep_until(wake) => {}
+                () = stop.cancelled() => {}
+                // A flush shows as a new reading, and need not wait for the next tick.
+                () = self.cache.trust.record_lost() => self.next_beat = Instant::now(),
+            }
+        };
+        let Some(Stream { client, .. }) = &mut self.stream else {
+            idle.await;
+            return Ok(changes);
+        };
+        let mut next = tokio::select! {
+            biased;
+            event = client.recv() => Some(event),
+            () = idle => None,
+        };
+        if next.is_some() && self.last_drop.elapsed() < SHORTEST_ROUND {
+            sleep_until(self.last_drop + SHORTEST_ROUND).await;
+        }
+        let mut budget = 4 * crate::cache::scripts::MAX_KEYS;
+        while let Some(event) = next.take() {
+            let event = event.context("the WAL stream broke")?.context("the WAL stream ended")?;
+            if !matches!(event, ReplicationEvent::KeepAlive { reply_requested: true, .. }) {
+                self.last_event = Instant::now();
+            }
+            self.decoder.decode(event, &mut changes)?;
+            budget -= 1;
+            if !changes.is_full() && budget > 0 {
+                next = tokio::task::unconstrained(client.recv()).now_or_never();
+            }
+        }
+        ensure!(self.last_event.elapsed() < LONGEST_SILENCE, "the WAL stream has gone silent");
+        Ok(changes)
+    }
+
+    async fn apply(&mut self, changes: Changes) -> anyhow::Result<()> {
+        if !changes.keys.is_empty() || !changes.spoiled.is_empty() {
+            // A full batch means a backlog, which is no time to linger.
+            if !changes.is_full() {
+                self.last_drop = Instant::now();
+            }
+            self.wait_until_visible(&changes.xids).await?;
+            self.lease.invalidate(&changes.keys.into_iter().collect::<Vec<_>>()).await?;
+            self.vouching.withdraw(self.lease, |map| changes.spoiled.contains(&map)).await?;
+        }
+        if let Some((stream, committed)) = self.stream.as_ref().zip(changes.committed) {
+            stream.client.update_applied_lsn(committed);
+        }
+        // DDL streams nothing, so a heartbeat counts only if the catalog has been read since.
+        if let Some(at_us) = changes.heartbeat_us.filter(|&at_us| at_us > self.as_of_us)
+            && self.cache.rebind().await.is_ok()
+        {
+            self.follow_schema().await?;
+            self.as_of_us = at_us;
+            self.lease.edit(Announce::Heartbeat, &[("as_of", &at_us.to_string())]).await?;
+        }
+        Ok(())
+    }
+
+    /// Lasts as long as a synchronous standby takes. Meanwhile no heartbeat passes, so trust lapses.
+    async fn wait_until_visible(&mut self, xids: &[u32]) -> anyhow::Result<()> {
+        let (started, mut failures) = (Instant::now(), 0);
+        while sabotage::holds("visibility") {
+            match Snapshot::take(&self.cache.control).await {
+                Ok(snapshot) if xids.iter().all(|&xid| snapshot.shows(xid)) => break,
+                Ok(_) => failures = 0,
+                Err(error) if failures == 3 => bail!("Postgres: {error}"),
+                Err(_) => failures += 1,
+            }
+            if started.elapsed() > SHORTEST_ROUND {
+                sleep((started.elapsed() / 4).min(POLL)).await;
+            }
+            if self.lease.renewed.elapsed() > self.cache.heartbeat_interval() {
+                self.lease.renew().await?;
+                refuse_to_be_a_standby(self.cache).await?;
+            }
+        }
+        self.last_event = Instant::now();
+        Ok(())
+    }
+}
+
+/// The part of a tick that talks to Postgres. If Postgres is down, trust lapses by itself.
+async fn beat(cache: Arc<Cache>, heartbeat: Option<(String, i64)>) -> anyhow::Result<()> {
+    let Some((scope, redis_time_us)) = heartbeat else {
+        let _ = cache.rebind().await;
+        return Ok(());
+    };
+    refuse_to_be_a_standby(&cache).await?;
+    let _ = heartbeat::emit(&cache.control, &scope, redis_time_us).await;
+    let (schema, name) = (cache.schema(), cache.config().postgres.publication.clone());
+    if let Ok(published) = publication::publish(&cache.control, &schema, &name).await {
+        super::report_obstacle(&cache, published.err());
+    }
+    Ok(())
+}
+
+pub async fn refuse_to_be_a_standby(cache: &Cache) -> anyhow::Result<()> {
+    match publication::standby_hazard(&cache.control).await {
+        Ok(Some(hazard)) => bail!(hazard),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,146 @@
+//! Which maps the record vouches for. Whatever breaks the chain has one answer: withdraw the map,
+//! purge its keys, and vouch for it again in a new epoch.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use metrics::counter;
+
+use super::lease::{Announce, Lease};
+use super::visibility::{Horizon, Snapshot};
+use crate::cache::Cache;
+use crate::cache::ownership::KeyScan;
+use crate::cache::record::map_field;
+use crate::mapping::map::Map;
+use crate::mapping::schema::Schema;
+
+pub struct Vouching {
+    /// Whether a map's tables must be in the stream.
+    streamed: bool,
+    vouched: HashSet<u64>,
+    purge: Option<(KeyScan, usize)>,
+    /// Memberships of the publication that are older than every running transaction. One that began
+    /// earlier may have changed rows that the stream will never carry.
+    settled: HashSet<String>,
+    settling: Option<(Horizon, Vec<String>)>,
+}
+
+impl Vouching {
+    /// `inherited` is what a predecessor vouched for.
+    pub fn new(streamed: bool, inherited: HashSet<u64>, schema: &Schema) -> Self {
+        let maps = schema.maps().filter(|map| inherited.contains(&map.fingerprint));
+        let settled = maps.filter_map(|map| memberships(schema, map)).flatten().collect();
+        Self { streamed, vouched: inherited, purge: None, settled, settling: None }
+    }
+
+    pub fn is_purging(&self) -> bool {
+        self.purge.is_some()
+    }
+
+    pub fn is_settling(&self) -> bool {
+        self.settling.is_some()
+    }
+
+    /// Redis has lost the record, and may have old copies back.
+    pub fn forget(&mut self) {
+        self.vouched.clear();
+        self.purge = None;
+    }
+
+    pub async fn withdraw(
+        &mut self,
+        lease: &mut Lease,
+        doomed: impl Fn(u64) -> bool,
+    ) -> anyhow::Result<()> {
+        let fields: Vec<_> =
+            self.vouched.extract_if(|&fingerprint| doomed(fingerprint)).map(map_field).collect();
+        if fields.is_empty() {
+            return Ok(());
+        }
+        lease
+            .edit(
+                Announce::NewEpoch,
+                &fields.iter().map(|field| (field.as_str(), "")).collect::<Vec<_>>(),
+            )
+            .await
+    }
+
+    /// Takes one step toward vouching for exactly the schema's maps.
+    pub async fn advance(
+        &mut self,
+        cache: &Cache,
+        lease: &mut Lease,
+        schema: &Arc<Schema>,
+    ) -> anyhow::Result<()> {
+        let current = |fingerprint| schema.maps().any(|map| map.fingerprint == fingerprint);
+        self.withdraw(lease, |fingerprint| !current(fingerprint)).await?;
+        if self
+            .purge
+            .as_ref()
+            .is_some_and(|(scan, _)| scan.maps.iter().all(|map| current(map.fingerprint)))
+        {
+            return self.purge_page(lease).await;
+        }
+        let missing = schema
+            .maps()
+            .filter(|map| !self.vouched.contains(&map.fingerprint) && cache.trust.owns(map));
+        let mut missing: Vec<_> = missing.cloned().collect();
+        if self.streamed {
+            let needed =
+                missing.iter().filter_map(|map| memberships(schema, map)).flatten().collect();
+            self.settle(cache, needed).await;
+            missing.retain(|map| {
+                memberships(schema, map)
+                    .is_some_and(|all| all.iter().all(|m| self.settled.contains(m)))
+            });
+        }
+        self.purge = (!missing.is_empty()).then(|| (KeyScan::new(schema.clone(), missing), 0));
+        Ok(())
+    }
+
+    /// A failure here only puts off trust, and is tried again.
+    async fn settle(&mut self, cache: &Cache, mut unsettled: Vec<String>) {
+        unsettled.retain(|membership| !self.settled.contains(membership));
+        if self.settling.is_none() && !unsettled.is_empty() {
+            self.settling =
+                Horizon::take(&cache.control).await.ok().map(|horizon| (horizon, unsettled));
+        }
+        if self.settling.is_some()
+            && let Ok(snapshot) = Snapshot::take(&cache.control).await
+            && let Some((_, memberships)) =
+                self.settling.take_if(|(horizon, _)| snapshot.has_passed(*horizon))
+        {
+            self.settled.extend(memberships);
+        }
+    }
+
+    /// No copy can be stored while its map is withdrawn, so one pass finds them all.
+    async fn purge_page(&mut self, lease: &mut Lease) -> anyhow::Result<()> {
+        if let Some((scan, deleted)) = &mut self.purge {
+            *deleted += scan.delete_page(&lease.link, &lease.names.prefix).await?;
+        }
+        let Some((scan, deleted)) = self.purge.take_if(|(scan, _)| scan.is_done()) else {
+            return Ok(());
+        };
+        lease.link.call(&["UNLINK", &lease.names.absent]).await?;
+        let fields: Vec<_> = scan.maps.iter().map(|map| map_field(map.fingerprint)).collect();
+        let fields = fields
+            .iter()
+            .zip(&scan.maps)
+            .map(|(field, map)| (field.as_str(), map.config.key.as_str()));
+        lease.edit(Announce::NewEpoch, &fields.collect::<Vec<_>>()).await?;
+        self.vouched.extend(scan.maps.iter().map(|map| map.fingerprint));
+        counter!("throughline_purges_total").increment(1);
+        tracing::info!(maps = scan.maps.len(), keys = deleted, "purged");
+        Ok(())
+    }
+}
+
+/// `None` if some table that the map depends on is not published.
+fn memberships(schema: &Schema, map: &Arc<Map>) -> Option<Vec<String>> {
+    let dependents = schema.dependents.iter().filter(|dependent| Arc::ptr_eq(&dependent.map, map));
+    dependents
+        .flat_map(|dependent| &dependent.relation.table.leaves)
+        .map(|leaf| leaf.membership.clone())
+        .collect()
+}

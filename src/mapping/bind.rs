@@ -1,0 +1,227 @@
+//! Binds configured maps to what the catalog says.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use sha2::{Digest, Sha256};
+
+use super::fit::{self, placeholders, value_columns};
+use super::key_type::KeyType;
+use super::map::{Field, Form, Layout, Lookup, Map, Relation};
+use super::pattern::Pattern;
+use super::schema::{Dependent, Route, Schema};
+use super::stats::Stats;
+use super::table::Table;
+use crate::config::{Config, MapConfig, Mode, Shape, TableName};
+
+pub type Tables = HashMap<TableName, Table>;
+
+/// A table whose changes make a map stale, with the column that holds each placeholder.
+type Origin<'a> = (&'a Table, Vec<&'a str>);
+
+/// Every table that the maps name.
+pub fn table_names(maps: &[MapConfig]) -> Vec<&TableName> {
+    let mut names = Vec::new();
+    for map in maps {
+        for name in [&map.table].into_iter().chain(map.also_evict_on.iter().map(|a| &a.table)) {
+            if !names.contains(&name) {
+                names.push(name);
+            }
+        }
+    }
+    names
+}
+
+/// A map that does not fit becomes a route that says why. `refused` holds faults that only
+/// Postgres could find, by the map's position.
+pub fn bind(config: &Config, tables: &Tables, refused: &HashMap<usize, String>) -> Schema {
+    let check = |(position, map)| match refused.get(&position) {
+        Some(fault) => Err(fault.clone()),
+        None => origins(map, config, tables),
+    };
+    let checked: Vec<_> = config.maps.iter().enumerate().map(check).collect();
+    let fitting = config.maps.iter().zip(&checked).filter_map(|(m, o)| Some((m, o.as_ref().ok()?)));
+    let mut binder = Binder {
+        config,
+        relations: relations(fitting),
+        lookups: Vec::new(),
+        schema: Schema::default(),
+    };
+    for (map, origins) in config.maps.iter().zip(&checked) {
+        let route = match origins {
+            Ok(origins) => binder.bind(map, origins),
+            Err(fault) => {
+                Route::unusable(map, format!("{}: map '{}': {fault}", map.origin, map.key))
+            }
+        };
+        binder.schema.routes.push(route);
+    }
+    binder.schema
+}
+
+/// The map's own table comes first.
+fn origins<'a>(
+    map: &'a MapConfig,
+    config: &Config,
+    tables: &'a Tables,
+) -> Result<Vec<Origin<'a>>, String> {
+    let find = |name: &TableName| {
+        tables.get(name).ok_or_else(|| {
+            format!(
+                "table \"{name}\" does not exist, or the role may not use its schema; names are \
+                 case-sensitive, and a dot separates the schema"
+            )
+        })
+    };
+    let source = config.changes.source;
+    let own = find(&map.table)?;
+    fit::check_map(map, own, source)?;
+    let mut origins = vec![(own, placeholders(map))];
+    for also in &map.also_evict_on {
+        let column_for = |placeholder: &'a str| {
+            let renamed = also.columns.iter().find(|(name, _)| name == placeholder);
+            renamed.map_or(placeholder, |(_, column)| column.as_str())
+        };
+        let columns: Vec<_> = placeholders(map).into_iter().map(column_for).collect();
+        let table = find(&also.table)?;
+        fit::check_source(table, &columns, source)?;
+        origins.push((table, columns));
+    }
+    Ok(origins)
+}
+
+fn relations<'a>(
+    maps: impl Iterator<Item = (&'a MapConfig, &'a Vec<Origin<'a>>)>,
+) -> HashMap<u32, Arc<Relation>> {
+    let mut relations = HashMap::new();
+    for (map, origins) in maps {
+        for (nth, (table, key)) in origins.iter().enumerate() {
+            let relation = relations.entry(table.oid).or_insert_with(|| Relation {
+                table: (*table).clone(),
+                fields: Vec::new(),
+                written: false,
+            });
+            let mut needed: Vec<_> = key.iter().map(|&column| (column, Form::Text)).collect();
+            if nth == 0 {
+                relation.written |= map.mode.writes_rows();
+                needed.extend(value_columns(map).into_iter().map(|c| (c, value_form(map))));
+                needed.extend(map.expires_at_column.as_deref().map(|c| (c, Form::UnixMillis)));
+            }
+            for (name, form) in needed {
+                let field = Field { column: checked_column(table, name), form };
+                if !relation.fields.contains(&field) {
+                    relation.fields.push(field);
+                }
+            }
+        }
+    }
+    relations.into_iter().map(|(oid, relation)| (oid, Arc::new(relation))).collect()
+}
+
+fn value_form(map: &MapConfig) -> Form {
+    if matches!(map.shape, Shape::Json(_)) { Form::Json } else { Form::Text }
+}
+
+fn checked_column(table: &Table, name: &str) -> usize {
+    table.column(name).expect("the map was checked against the table")
+}
+
+fn field(relation: &Relation, name: &str, form: Form) -> usize {
+    let wanted = Field { column: checked_column(&relation.table, name), form };
+    relation.fields.iter().position(|field| *field == wanted).expect("every field was collected")
+}
+
+struct Binder<'a> {
+    config: &'a Config,
+    relations: HashMap<u32, Arc<Relation>>,
+    lookups: Vec<Arc<Lookup>>,
+    schema: Schema,
+}
+
+impl Binder<'_> {
+    fn bind(&mut self, config: &MapConfig, origins: &[Origin]) -> Route {
+        let (table, key) = &origins[0];
+        let relation = self.relations[&table.oid].clone();
+        let columns: Vec<_> = key.iter().map(|name| checked_column(table, name)).collect();
+        let types = columns.iter().filter_map(|&column| KeyType::of(&table.columns[column]));
+        let pattern = Pattern::new(&config.pattern, types);
+        let mut placeholder_of: Vec<_> = (0..columns.len()).collect();
+        placeholder_of.sort_by_key(|&placeholder| columns[placeholder]);
+        let key_columns = placeholder_of.iter().map(|&placeholder| columns[placeholder]).collect();
+
+        let value = |column: &str| field(&relation, column, value_form(config));
+        let layout = match &config.shape {
+            Shape::String(column) => Layout::String(value(column)),
+            Shape::Hash(members) => Layout::Hash(
+                members.iter().map(|m| (m.name.clone().into(), value(&m.column))).collect(),
+            ),
+            Shape::Json(members) => {
+                Layout::Json(members.iter().map(|m| (m.name.clone(), value(&m.column))).collect())
+            }
+            Shape::Opaque => Layout::Opaque,
+        };
+        let expires_at = config.expires_at_column.as_ref();
+        let map = Arc::new(Map {
+            config: config.clone(),
+            fingerprint: self.fingerprint(config, &pattern, origins),
+            pattern: pattern.clone(),
+            placeholder_of,
+            layout,
+            expires_at: expires_at.map(|column| field(&relation, column, Form::UnixMillis)),
+            lookup: self.lookup(relation, key_columns, config.filter.clone()),
+            stats: Stats::of(&config.key),
+        });
+        for (table, columns) in origins {
+            let relation = self.relations[&table.oid].clone();
+            let fields = columns.iter().map(|name| field(&relation, name, Form::Text)).collect();
+            self.schema.dependents.push(Dependent { map: map.clone(), relation, fields });
+        }
+        Route { config: config.clone(), pattern, map: Ok(map) }
+    }
+
+    fn lookup(
+        &mut self,
+        relation: Arc<Relation>,
+        key_columns: Vec<usize>,
+        filter: Option<String>,
+    ) -> Arc<Lookup> {
+        let same = |known: &&Arc<Lookup>| {
+            Arc::ptr_eq(&known.relation, &relation)
+                && known.key_columns == key_columns
+                && known.filter == filter
+        };
+        if let Some(known) = self.lookups.iter().find(same) {
+            return known.clone();
+        }
+        let lookup = Arc::new(Lookup { id: self.lookups.len(), relation, key_columns, filter });
+        self.lookups.push(lookup.clone());
+        lookup
+    }
+
+    /// Covers all that decides a copy's bytes, or whether a change reaches it.
+    fn fingerprint(&self, map: &MapConfig, pattern: &Pattern, origins: &[Origin]) -> u64 {
+        // An earlier map may take some of this pattern's keys.
+        let overlapping = |other: &&Pattern| {
+            other.prefix().starts_with(pattern.prefix())
+                || pattern.prefix().starts_with(other.prefix())
+        };
+        let earlier = self.schema.routes.iter().map(|route| &route.pattern).filter(overlapping);
+        let members: Vec<_> = match &map.shape {
+            Shape::Hash(members) | Shape::Json(members) => {
+                members.iter().map(|m| &m.name).collect()
+            }
+            _ => Vec::new(),
+        };
+        let description = serde_json::json!([
+            [map.key, map.filter, map.expires_at_column, map.ignore_columns],
+            [map.mode == Mode::Aside, map.mode == Mode::WriteBehind, map.fill_timeout],
+            [matches!(map.shape, Shape::Json(_)), members, value_columns(map)],
+            earlier.map(Pattern::signature).collect::<Vec<_>>(),
+            [self.config.changes.source == crate::config::Source::Wal],
+            self.config.local_cache.read_lease,
+            origins.iter().map(|(table, key)| (&table.signature, key)).collect::<Vec<_>>(),
+        ]);
+        let digest = Sha256::digest(description.to_string());
+        digest.iter().take(8).fold(0, |sum, &byte| sum << 8 | u64::from(byte))
+    }
+}

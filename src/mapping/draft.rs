@@ -1,0 +1,280 @@
+//! The rows of one transaction while its commands run on them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use foldhash::HashMap;
+use indexmap::IndexMap;
+
+use super::map::{Key, Lookup, Row};
+use super::ops::Value;
+use super::schema::Schema;
+use super::shape::RowChange;
+use super::slot::{Knowledge, Slot};
+use super::unit::{Reach, Seen, Step, View};
+use crate::resp::{Protocol, Writer};
+use crate::sabotage;
+
+pub struct Draft<'a> {
+    schema: &'a Schema,
+    pub slots: Vec<Slot>,
+    places: HashMap<(usize, Vec<Bytes>), usize>,
+    /// The slots with a pending change, in the order of their first one.
+    changed: Vec<usize>,
+    changed_through: Vec<Arc<Lookup>>,
+    side_effects_pending: bool,
+    /// Once set, no row is known for certain as it will stand at the commit.
+    had_side_effects: bool,
+    /// Every key whose copy the transaction may outdate.
+    affected: IndexMap<Bytes, Affected, foldhash::fast::RandomState>,
+    pub now_ms: i64,
+}
+
+struct Affected {
+    key: Key,
+    slot: Option<usize>,
+    life: Option<Duration>,
+}
+
+/// A key's value at the commit, and how long a copy of it may live.
+pub struct NewCopy {
+    pub value: Option<Value>,
+    pub life: Duration,
+}
+
+impl<'a> Draft<'a> {
+    pub fn new(schema: &'a Schema) -> Self {
+        Self {
+            schema,
+            slots: Vec::new(),
+            places: HashMap::default(),
+            changed: Vec::new(),
+            changed_through: Vec::new(),
+            side_effects_pending: false,
+            had_side_effects: false,
+            affected: IndexMap::default(),
+            now_ms: 0,
+        }
+    }
+
+    pub fn slot_of(&mut self, key: &Key) -> usize {
+        let lookup = &key.map.lookup;
+        *self.places.entry((lookup.id, key.column_values())).or_insert_with_key(|(_, values)| {
+            self.slots.push(Slot::new(lookup.clone(), values.clone()));
+            self.slots.len() - 1
+        })
+    }
+
+    /// Returns the slot of each key of `step`, and notes the keys that it is known to affect.
+    pub fn expect(&mut self, step: &Step) -> Vec<usize> {
+        let slot_of = |key: &Key| {
+            let slot = self.slot_of(key);
+            let reach = key.map.reach(step.op).unwrap_or(Reach::Nothing);
+            if reach > Reach::Nothing && !self.affected.contains_key(&key.name) {
+                self.affect(key.clone(), Some(slot));
+            }
+            if reach == Reach::Row && self.has_other_maps(&key.map.lookup) {
+                self.affect_keys_of(slot, &self.key_as_row(slot));
+            }
+            slot
+        };
+        step.keys.iter().map(slot_of).collect()
+    }
+
+    /// Whether pending changes must reach Postgres before a command can use these slots.
+    pub fn must_flush_for(&self, slots: &[usize]) -> bool {
+        // Two lookups of one table may have found the same row.
+        let may_alias = |slot: &Slot| {
+            let (relation, id) = (&slot.lookup.relation, slot.lookup.id);
+            self.changed_through.iter().any(|l| l.id != id && Arc::ptr_eq(&l.relation, relation))
+        };
+        let mut slots = slots.iter().map(|&slot| &self.slots[slot]);
+        self.side_effects_pending
+            || slots.any(|slot| slot.knowledge == Knowledge::Unsure || may_alias(slot))
+    }
+
+    /// What WATCH compares: 0 for a key that does not exist.
+    pub fn version(&self, key: &Key, slot: usize) -> u32 {
+        let slot = &self.slots[slot];
+        let value = slot.row.as_ref().and_then(|row| key.map.value(row, self.now_ms));
+        value.map_or(0, |_| slot.version)
+    }
+
+    /// Runs a command on slots that are exact, and appends its reply.
+    pub fn run(&mut self, step: &Step, slots: &[usize], out: &mut Vec<u8>, protocol: Protocol) {
+        let start = out.len();
+        if let Err(error) = self.try_run(step, slots, &mut Writer::new(out, protocol)) {
+            out.truncate(start);
+            Writer::new(out, protocol).error(&error);
+        }
+    }
+
+    fn try_run(&mut self, step: &Step, slots: &[usize], out: &mut Writer) -> Result<(), String> {
+        let now_ms = self.now_ms;
+        let row = |nth: usize| self.slots[slots[nth]].row.as_ref();
+        let keys = || step.keys.iter().enumerate();
+        let values: Vec<_> = keys().map(|(nth, key)| key.map.value(row(nth)?, now_ms)).collect();
+        let seen = keys().map(|(nth, key)| Seen {
+            value: values[nth].as_ref(),
+            expires_at: match key.map.deletes_rows() {
+                true => row(nth).and_then(|row| key.map.row_expiry(row)),
+                false => Some(now_ms + self.life(key).as_millis() as i64),
+            },
+            identity: slots[nth].wrapping_add(key.map.fingerprint as usize),
+        });
+        let edits = View { keys: &seen.collect::<Vec<_>>(), now_ms }.run(step, out)?;
+
+        // A command applies whole or not at all, so every edit is checked before any is made.
+        let mut effects = Vec::with_capacity(edits.len());
+        for (nth, edit) in &edits {
+            let map = &step.keys[*nth].map;
+            let expired = row(*nth).is_some_and(|row| map.has_expired(row, now_ms));
+            let live_row = row(*nth).filter(|_| !expired);
+            let effect = map.effect(edit, &self.slots[slots[*nth]].key, live_row, now_ms)?;
+            effects.push((*nth, effect, expired, live_row.is_some()));
+        }
+        for (nth, effect, expired, exists) in effects {
+            let name = &step.keys[nth].name;
+            if let Some((affected, life)) = self.affected.get_mut(name).zip(effect.copy_life) {
+                affected.life = Some(life);
+            }
+            match effect.row {
+                Some(RowChange::Assign(cells)) if exists && cells.is_empty() => {}
+                Some(change) => self.change(slots[nth], change, expired),
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn change(&mut self, index: usize, change: RowChange, expired: bool) {
+        let lookup = self.slots[index].lookup.clone();
+        if self.slots[index].pending.is_none() {
+            self.changed.push(index);
+            self.affect_keys_of_current(index);
+        }
+        self.slots[index].change(change, expired);
+        self.side_effects_pending |= self.slots[index].has_side_effects();
+        if self.changed_through.iter().all(|known| known.id != lookup.id) {
+            self.changed_through.push(lookup);
+        }
+    }
+
+    pub fn changed(&self) -> &[usize] {
+        &self.changed
+    }
+
+    /// Whether the pending changes can be neither ignored nor lead to further keys, so that COMMIT
+    /// can go in the same round trip.
+    pub fn can_commit_unseen(&self) -> bool {
+        let inserts =
+            |&slot: &usize| self.slots[slot].pending.as_ref().is_some_and(|p| p.insert.is_some());
+        let is_plain = |lookup: &Arc<Lookup>| {
+            let table = &lookup.relation.table;
+            !table.has_triggers && !table.row_security && !self.has_other_keys(lookup)
+        };
+        self.changed_through.iter().all(is_plain) && !self.changed.iter().any(inserts)
+    }
+
+    /// Records what Postgres made of a slot's pending change.
+    pub fn stored(&mut self, index: usize, row: Option<Row>) {
+        let slot = &mut self.slots[index];
+        (slot.row, slot.held, slot.knowledge) = (row, true, Knowledge::Exact);
+        self.affect_keys_of_current(index);
+    }
+
+    /// Ends a flush. What it may have changed unseen must be read again before it is used.
+    pub fn flushed(&mut self, succeeded: bool) {
+        for index in self.changed.drain(..) {
+            self.slots[index].pending = None;
+            if !succeeded {
+                self.slots[index].knowledge = Knowledge::Unread;
+            }
+        }
+        let side_effects = std::mem::take(&mut self.side_effects_pending);
+        self.had_side_effects |= side_effects;
+        let through = std::mem::take(&mut self.changed_through);
+        if side_effects || through.iter().any(|lookup| self.has_other_maps(lookup)) {
+            for slot in self.slots.iter_mut().filter(|slot| slot.knowledge != Knowledge::Locked) {
+                let aliases = |other: &Arc<Lookup>| {
+                    other.id != slot.lookup.id
+                        && Arc::ptr_eq(&other.relation, &slot.lookup.relation)
+                };
+                if side_effects || through.iter().any(aliases) {
+                    slot.knowledge = Knowledge::Unread;
+                }
+            }
+        }
+    }
+
+    /// The affected keys, in the order that they became known.
+    pub fn affected(&self) -> impl ExactSizeIterator<Item = &Key> {
+        self.affected.values().map(|affected| &affected.key)
+    }
+
+    /// For each affected key, the copy to store after the commit, where that is certain.
+    pub fn copies(&self) -> Vec<Option<NewCopy>> {
+        let copy = |Affected { key, slot, life }: &Affected| {
+            let slot = &self.slots[(*slot)?];
+            if self.had_side_effects || !slot.held || slot.knowledge != Knowledge::Exact {
+                return None;
+            }
+            let row = slot.row.as_ref();
+            let value = row.and_then(|row| key.map.value(row, self.now_ms));
+            let expiry = row.and_then(|row| key.map.row_expiry(row));
+            let life = life.unwrap_or_else(|| key.map.life_of_copy(expiry, self.now_ms));
+            (!life.is_zero()).then_some(NewCopy { value, life })
+        };
+        self.affected.values().map(copy).collect()
+    }
+
+    fn life(&self, key: &Key) -> Duration {
+        let set = self.affected.get(&key.name).and_then(|affected| affected.life);
+        set.filter(|life| !life.is_zero()).unwrap_or(key.map.config.cache_ttl)
+    }
+
+    fn affect(&mut self, key: Key, slot: Option<usize>) {
+        self.affected.entry(key.name.clone()).or_insert(Affected { key, slot, life: None });
+    }
+
+    fn affect_keys_of_current(&mut self, slot: usize) {
+        if self.has_other_keys(&self.slots[slot].lookup)
+            && let Some(row) = self.slots[slot].row.clone()
+        {
+            self.affect_keys_of(slot, &row);
+        }
+    }
+
+    fn affect_keys_of(&mut self, slot: usize, row: &Row) {
+        let (schema, lookup) = (self.schema, self.slots[slot].lookup.clone());
+        for dependent in
+            schema.dependents_of(&lookup.relation).filter(|_| sabotage::holds("other-maps"))
+        {
+            if let Some(key) = schema.key_of_row(dependent, row) {
+                let same_row = key.map.lookup.id == lookup.id && key.map.loads_rows();
+                self.affect(key, same_row.then_some(slot));
+            }
+        }
+    }
+
+    fn key_as_row(&self, slot: usize) -> Row {
+        let Slot { lookup, key, .. } = &self.slots[slot];
+        let cell = |field: &super::map::Field| {
+            lookup.key_columns.iter().position(|&c| c == field.column).map(|nth| key[nth].clone())
+        };
+        lookup.relation.fields.iter().map(cell).collect()
+    }
+
+    fn has_other_maps(&self, lookup: &Lookup) -> bool {
+        self.schema.dependents_of(&lookup.relation).nth(1).is_some()
+    }
+
+    /// Whether a map of the table is keyed by columns that the lookup's key does not give.
+    fn has_other_keys(&self, lookup: &Lookup) -> bool {
+        let relation = &lookup.relation;
+        let mut fields =
+            self.schema.dependents_of(relation).flat_map(|dependent| &dependent.fields);
+        fields.any(|&field| !lookup.key_columns.contains(&relation.fields[field].column))
+    }
+}

@@ -1,0 +1,148 @@
+//! Whether a map fits its tables. Each refusal names the cause and the fix.
+
+use super::key_type::KeyType;
+use super::table::{Column, Table, oid, quote};
+use crate::config::{MapConfig, Mode, OnDel, Segment, Shape, Source};
+
+pub fn placeholders(map: &MapConfig) -> Vec<&str> {
+    let columns = map.pattern.iter().filter_map(|segment| match segment {
+        Segment::Column(name) => Some(name.as_str()),
+        Segment::Literal(_) => None,
+    });
+    columns.collect()
+}
+
+pub fn value_columns(map: &MapConfig) -> Vec<&str> {
+    match &map.shape {
+        Shape::String(column) => vec![column],
+        Shape::Hash(members) | Shape::Json(members) => {
+            members.iter().map(|member| member.column.as_str()).collect()
+        }
+        Shape::Opaque => Vec::new(),
+    }
+}
+
+/// Checks a map against its own table.
+pub fn check_map(map: &MapConfig, table: &Table, source: Source) -> Result<(), String> {
+    let key = placeholders(map);
+    check_source(table, &key, source)?;
+    for name in &map.ignore_columns {
+        column(table, name)?;
+    }
+    if map.mode == Mode::Aside {
+        return Ok(());
+    }
+    let name = &table.sql_name;
+    for read in
+        key.iter().copied().chain(value_columns(map)).chain(map.expires_at_column.as_deref())
+    {
+        if !column(table, read)?.may_select {
+            return Err(grant("SELECT", table));
+        }
+    }
+    if let Some(expires_at) = &map.expires_at_column
+        && !matches!(column(table, expires_at)?.base_oid, oid::TIMESTAMP | oid::TIMESTAMPTZ)
+    {
+        return Err(format!("expires_at_column \"{expires_at}\" must be a timestamp column"));
+    }
+    let writes = map.mode != Mode::ReadThrough;
+    let makes_key_unique = |columns: &[String]| columns.iter().all(|c| key.contains(&c.as_str()));
+    let indexes = &table.unique_indexes;
+    if !indexes.iter().any(|index| makes_key_unique(&index.columns) && (index.immediate || !writes))
+    {
+        return Err(format!(
+            "no unique index of {name} covers the key, so it could name several rows. Fix:\n    \
+             CREATE UNIQUE INDEX ON {name} ({});",
+            quoted_list(&key)
+        ));
+    }
+    if writes && !(table.may_insert && table.may_update) {
+        return Err(grant("INSERT, UPDATE", table));
+    }
+    if map.on_del == OnDel::DeleteRow && !table.may_delete {
+        return Err(grant("DELETE", table));
+    }
+    Ok(())
+}
+
+/// Checks that a change to a row of `table` tells which key it affects.
+pub fn check_source(table: &Table, key: &[&str], source: Source) -> Result<(), String> {
+    let name = &table.sql_name;
+    if !matches!(table.kind, 'r' | 'p') {
+        return Err(format!("{name} is not a table; map the table beneath it"));
+    }
+    if table.has_inheritance_children {
+        return Err(format!(
+            "{name} has inheritance children, so no key is unique; map each child"
+        ));
+    }
+    for key_column in key {
+        let column = column(table, key_column)?;
+        if KeyType::of(column).is_none() {
+            return Err(format!(
+                "key column \"{key_column}\" is {}, whose equality the proxy cannot reproduce; use \
+                 an integer, uuid, date, boolean or enum, or text with a deterministic collation",
+                column.declared_type
+            ));
+        }
+        if column.generated && source == Source::Wal {
+            return Err(format!(
+                "key column \"{key_column}\" is generated, and the WAL stream leaves such columns \
+                 out; key the map by a plain column"
+            ));
+        }
+    }
+    match source {
+        Source::Wal => check_identity(table, key),
+        Source::ProxyOnly => Ok(()),
+    }
+}
+
+fn check_identity(table: &Table, key: &[&str]) -> Result<(), String> {
+    let (mut fixes, name) = (String::new(), &table.sql_name);
+    for leaf in &table.leaves {
+        let leaf_name = &leaf.sql_name;
+        if !leaf.logged {
+            return Err(format!(
+                "{leaf_name} is unlogged or foreign, so its changes are not in the WAL. Fix:\n    \
+                 ALTER TABLE {leaf_name} SET LOGGED;"
+            ));
+        }
+        let generated = |name: &String| column(table, name).is_ok_and(|column| column.generated);
+        if table.server_version >= 180_000 && leaf.identity.iter().any(generated) {
+            return Err(format!(
+                "the replica identity of {leaf_name} has a generated column, so Postgres would \
+                 refuse its UPDATEs once published; use REPLICA IDENTITY USING INDEX"
+            ));
+        }
+        if !key.iter().all(|column| leaf.identity.iter().any(|known| known == column)) {
+            fixes += &format!("\n    ALTER TABLE {leaf_name} REPLICA IDENTITY FULL;");
+        }
+    }
+    if fixes.is_empty() {
+        return Ok(());
+    }
+    Err(format!(
+        "the replica identity of {name} lacks the key ({}), so the WAL would not say which key a \
+         changed row had. Fix:{fixes}",
+        quoted_list(key)
+    ))
+}
+
+fn column<'t>(table: &'t Table, name: &str) -> Result<&'t Column, String> {
+    table.column(name).map(|index| &table.columns[index]).ok_or_else(|| {
+        let known: Vec<_> = table.columns.iter().map(|column| column.name.as_str()).collect();
+        format!("{} has no column \"{name}\"; it has {}", table.sql_name, known.join(", "))
+    })
+}
+
+fn grant(privileges: &str, table: &Table) -> String {
+    let (name, role) = (&table.sql_name, &table.sql_role);
+    format!(
+        "the role lacks {privileges} on {name}. Fix:\n    GRANT {privileges} ON {name} TO {role};"
+    )
+}
+
+fn quoted_list(columns: &[&str]) -> String {
+    columns.iter().map(|column| quote(column)).collect::<Vec<_>>().join(", ")
+}

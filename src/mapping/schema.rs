@@ -1,0 +1,96 @@
+//! All the maps, and which one a key belongs to.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::map::{Key, Map, Relation, Row};
+use super::pattern::Pattern;
+use crate::config::MapConfig;
+
+#[derive(Debug, Default)]
+pub struct Schema {
+    pub routes: Vec<Route>,
+    pub dependents: Vec<Dependent>,
+}
+
+#[derive(Debug)]
+pub struct Route {
+    pub config: MapConfig,
+    pub pattern: Pattern,
+    /// The map, or why it cannot be used.
+    pub map: Result<Arc<Map>, String>,
+}
+
+/// Says which key of a map a changed row of a table makes stale.
+#[derive(Debug)]
+pub struct Dependent {
+    pub map: Arc<Map>,
+    pub relation: Arc<Relation>,
+    /// The field that holds each of the pattern's placeholders.
+    pub fields: Vec<usize>,
+}
+
+impl Schema {
+    /// The schema before the catalog has been read: keys that may be mapped get `reason`.
+    pub fn unbound(maps: &[MapConfig], reason: &str) -> Self {
+        let routes = maps.iter().map(|config| Route::unusable(config, reason.to_owned())).collect();
+        Self { routes, dependents: Vec::new() }
+    }
+
+    /// The first route that `key` matches, and the key's normal form.
+    #[inline]
+    pub fn route<'k>(&self, key: &'k [u8]) -> Option<(&Route, Cow<'k, [u8]>)> {
+        self.routes.iter().find_map(|route| Some((route, route.pattern.normalise(key)?)))
+    }
+
+    /// `None` for a key that is unmapped, or whose map cannot be used.
+    pub fn key(&self, key: &[u8]) -> Option<Key> {
+        let (route, name) = self.route(key)?;
+        Some(Key { map: route.map.as_ref().ok()?.clone(), name: Bytes::copy_from_slice(&name) })
+    }
+
+    pub fn maps(&self) -> impl Iterator<Item = &Arc<Map>> {
+        self.routes.iter().filter_map(|route| route.map.as_ref().ok())
+    }
+
+    pub fn faults(&self) -> impl Iterator<Item = &str> {
+        self.routes.iter().filter_map(|route| route.map.as_ref().err().map(String::as_str))
+    }
+
+    pub fn dependents_of(&self, relation: &Relation) -> impl Iterator<Item = &Dependent> {
+        let oid = relation.table.oid;
+        self.dependents.iter().filter(move |dependent| dependent.relation.table.oid == oid)
+    }
+
+    /// The tables that any map depends on, each once.
+    pub fn relations(&self) -> Vec<&Arc<Relation>> {
+        let mut relations: Vec<_> = self.dependents.iter().map(|d| &d.relation).collect();
+        relations.sort_by_key(|relation| relation.table.oid);
+        relations.dedup_by_key(|relation| relation.table.oid);
+        relations
+    }
+
+    /// The key of `map` for these placeholder values, unless an earlier map has that key.
+    pub fn render(&self, map: &Arc<Map>, values: &[impl AsRef<[u8]>]) -> Option<Key> {
+        let name = map.pattern.render(values)?;
+        let owner = self.route(&name)?.0.map.as_ref().ok()?;
+        Arc::ptr_eq(owner, map).then(|| Key { map: map.clone(), name: name.into() })
+    }
+
+    pub fn key_of_row(&self, dependent: &Dependent, row: &Row) -> Option<Key> {
+        let values = dependent.fields.iter().map(|&field| row[field].as_ref());
+        self.render(&dependent.map, &values.collect::<Option<Vec<_>>>()?)
+    }
+}
+
+impl Route {
+    pub(super) fn unusable(config: &MapConfig, reason: String) -> Self {
+        Self {
+            config: config.clone(),
+            pattern: Pattern::new(&config.pattern, []),
+            map: Err(reason),
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! One row, as a transaction knows it and means to change it.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::map::{Form, Lookup, Row};
+use super::shape::{Assignments, RowChange};
+use crate::resp::parse_integer;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Knowledge {
+    /// Not read yet, or since something that may have changed it.
+    Unread,
+    /// Another transaction has it.
+    Locked,
+    /// `row` is what Postgres has, or will have once `pending` is sent.
+    Exact,
+    /// Only Postgres can say what `pending` will make of it.
+    Unsure,
+}
+
+/// A change that has not been sent. An expired row is deleted and then inserted.
+#[derive(Debug, Default)]
+pub struct Pending {
+    pub delete: bool,
+    pub insert: Option<Assignments>,
+    pub update: Option<Assignments>,
+}
+
+#[derive(Debug)]
+pub struct Slot {
+    pub lookup: Arc<Lookup>,
+    pub key: Vec<Bytes>,
+    pub knowledge: Knowledge,
+    pub row: Option<Row>,
+    pub version: u32,
+    /// Whether nobody else can change it before the commit.
+    pub held: bool,
+    pub pending: Option<Pending>,
+}
+
+impl Slot {
+    pub fn new(lookup: Arc<Lookup>, key: Vec<Bytes>) -> Self {
+        let knowledge = Knowledge::Unread;
+        Self { lookup, key, knowledge, row: None, version: 0, held: false, pending: None }
+    }
+
+    pub fn change(&mut self, change: RowChange, expired: bool) {
+        // Never equal to the version that a WATCH saw.
+        self.version = u32::MAX;
+        let exists = self.row.is_some();
+        let cells = match change {
+            RowChange::Assign(cells) => cells,
+            RowChange::Delete => {
+                self.pending = Some(Pending { delete: exists, ..Pending::default() });
+                self.knowledge = Knowledge::Unsure;
+                return;
+            }
+        };
+        let predictable =
+            exists && !expired && cells.iter().all(|cell| self.is_stored_as_sent(cell));
+        if predictable {
+            cells.iter().for_each(|cell| self.predict(cell));
+        } else {
+            self.knowledge = Knowledge::Unsure;
+        }
+        let pending = self.pending.get_or_insert_default();
+        pending.delete |= expired;
+        let list =
+            if exists && !pending.delete { &mut pending.update } else { &mut pending.insert };
+        let list = list.get_or_insert_default();
+        let fields = &self.lookup.relation.fields;
+        for cell in cells {
+            list.retain(|(field, _)| fields[*field].column != fields[cell.0].column);
+            list.push(cell);
+        }
+        list.sort_by_key(|cell| cell.0);
+    }
+
+    /// Whether sending `pending` may change other rows, or this one again.
+    pub fn has_side_effects(&self) -> bool {
+        let relation = &self.lookup.relation;
+        let constrained =
+            |cells: &Assignments| cells.iter().any(|c| relation.column_of(c.0).constrained);
+        self.pending.as_ref().is_some_and(|pending| {
+            let may_cascade = pending.delete || pending.update.as_ref().is_some_and(constrained);
+            relation.table.has_triggers || relation.table.cascades && may_cascade
+        })
+    }
+
+    /// Whether Postgres will take the cell unchanged, so that further commands can build on it and
+    /// only the last value need be sent. That is what makes many increments one UPDATE.
+    fn is_stored_as_sent(&self, (field, cell): &(usize, Option<Bytes>)) -> bool {
+        let relation = &self.lookup.relation;
+        let (table, column) = (&relation.table, relation.column_of(*field));
+        let plain = !table.has_triggers
+            && !table.row_security
+            && !column.constrained
+            && !table.columns.iter().any(|column| column.generated);
+        let Some(cell) = cell.as_ref().filter(|_| plain) else {
+            return false;
+        };
+        if let Some(max) = column.integer_max() {
+            return parse_integer(cell).is_some_and(|value| (-max - 1..=max).contains(&value));
+        }
+        let mut forms =
+            relation.fields.iter().filter(|f| f.column == relation.fields[*field].column);
+        (column.is_bytea() || column.is_text() && column.modifier < 0)
+            && forms.all(|field| field.form == Form::Text)
+    }
+
+    /// An integer reads the same as text and as JSON.
+    fn predict(&mut self, (assigned, cell): &(usize, Option<Bytes>)) {
+        let fields = &self.lookup.relation.fields;
+        for (field, slot) in fields.iter().zip(self.row.iter_mut().flatten()) {
+            if field.column == fields[*assigned].column {
+                slot.clone_from(cell);
+            }
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! What a client asks of mapped keys at one instant: a command, or the commands of a MULTI.
+
+use std::borrow::Cow;
+
+use super::map::{Key, Map};
+use super::ops::{Edit, Keys, Kind, Op, Value};
+use crate::resp::{Command, Writer};
+
+#[derive(Debug)]
+pub struct Step {
+    pub op: &'static Op,
+    pub command: Command,
+    /// One for each key of the command, in order.
+    pub keys: Vec<Key>,
+}
+
+#[derive(Debug)]
+pub struct Unit {
+    pub steps: Vec<Step>,
+    /// Each watched key, and the version that its row had.
+    pub watched: Vec<(Key, u32)>,
+    /// Whether the replies are those of EXEC.
+    pub is_multi: bool,
+}
+
+/// What a command can do to a key of a map.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reach {
+    Nothing,
+    /// It may evict the copy or set its life.
+    Copy,
+    Row,
+}
+
+impl Map {
+    /// The error is for a command that the map does not allow.
+    pub fn reach(&self, op: &Op) -> Result<Reach, String> {
+        Ok(match op.kind {
+            Kind::Read | Kind::ReadExpiry => Reach::Nothing,
+            Kind::Write if !self.writes_rows() => {
+                return Err(format!(
+                    "ERR map '{}' has mode = \"{}\", so '{}' cannot write it",
+                    self.config.key, self.config.mode, op.name
+                ));
+            }
+            Kind::Write => Reach::Row,
+            Kind::Delete | Kind::Expire if self.deletes_rows() => Reach::Row,
+            Kind::Delete | Kind::Expire => Reach::Copy,
+        })
+    }
+
+    /// A row's own expiry is not in its copy.
+    pub fn needs_row_to_read(&self, op: &Op) -> bool {
+        op.kind == Kind::ReadExpiry && self.expires_at.is_some()
+    }
+}
+
+impl Step {
+    pub fn reach(&self) -> Reach {
+        let reaches = self.keys.iter().filter_map(|key| key.map.reach(self.op).ok());
+        reaches.max().unwrap_or(Reach::Nothing)
+    }
+}
+
+impl Unit {
+    pub fn single(step: Step) -> Self {
+        Self { steps: vec![step], watched: Vec::new(), is_multi: false }
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &Key> {
+        let watched = self.watched.iter().map(|(key, _)| key);
+        self.steps.iter().flat_map(|step| &step.keys).chain(watched)
+    }
+
+    /// Whether the cache alone cannot serve it.
+    pub fn needs_transaction(&self) -> bool {
+        let needs_row = |step: &Step| {
+            step.reach() == Reach::Row || step.keys.iter().any(|k| k.map.needs_row_to_read(step.op))
+        };
+        !self.watched.is_empty() || self.steps.iter().any(needs_row)
+    }
+}
+
+/// A key as one command sees it.
+#[derive(Clone, Copy)]
+pub struct Seen<'a> {
+    pub value: Option<&'a Value>,
+    pub expires_at: Option<i64>,
+    /// Equal for two mentions of one key.
+    pub identity: usize,
+}
+
+/// The keys of one command.
+pub struct View<'a> {
+    pub keys: &'a [Seen<'a>],
+    pub now_ms: i64,
+}
+
+impl View<'_> {
+    pub fn run(
+        &self,
+        step: &Step,
+        out: &mut Writer,
+    ) -> Result<Vec<(usize, Edit)>, Cow<'static, str>> {
+        step.op.run(step.command.args(), self, out)
+    }
+}
+
+impl Keys for View<'_> {
+    fn now_ms(&self) -> i64 {
+        self.now_ms
+    }
+
+    fn value(&self, nth: usize) -> Option<&Value> {
+        self.keys[nth].value
+    }
+
+    fn expires_at(&self, nth: usize) -> Option<i64> {
+        self.keys[nth].expires_at
+    }
+
+    fn identity(&self, nth: usize) -> usize {
+        self.keys[nth].identity
+    }
+}

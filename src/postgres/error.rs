@@ -1,0 +1,88 @@
+//! What went wrong in Postgres, and what that says about the transaction.
+
+use tokio_postgres::error::{Severity, SqlState};
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct DbError {
+    pub kind: ErrorKind,
+    code: Option<SqlState>,
+    message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// Postgres refused the statement, and would again. Nothing was committed.
+    Rejected,
+    /// Another transaction was in the way. Nothing was committed.
+    Conflict,
+    /// No verdict came. A COMMIT that was sent may have happened.
+    Unavailable,
+}
+
+impl DbError {
+    pub fn unavailable(message: impl Into<String>) -> Self {
+        Self { kind: ErrorKind::Unavailable, code: None, message: message.into() }
+    }
+
+    pub fn conflict(message: impl Into<String>) -> Self {
+        Self { kind: ErrorKind::Conflict, ..Self::unavailable(message) }
+    }
+
+    pub fn rejected(message: impl Into<String>) -> Self {
+        Self { kind: ErrorKind::Rejected, ..Self::unavailable(message) }
+    }
+
+    pub fn timed_out() -> Self {
+        Self::unavailable("no answer within postgres.timeout")
+    }
+
+    /// The SQL itself is wrong for the tables as they now are.
+    pub fn is_about_the_statement(&self) -> bool {
+        self.in_class(&["42", "22", "0A", "3F"])
+    }
+
+    /// The statement names something that is no longer there, or no longer of its type.
+    pub fn suggests_ddl(&self) -> bool {
+        self.in_class(&["42"])
+    }
+
+    /// The URL's password, role or database is wrong, which waiting will not cure.
+    pub fn is_refused_login(&self) -> bool {
+        self.in_class(&["28", "3D"])
+    }
+
+    /// A primary that has been demoted refuses writes, and only a new connection finds its heir.
+    pub fn spoils_connection(&self) -> bool {
+        self.kind == ErrorKind::Unavailable || self.is(&SqlState::READ_ONLY_SQL_TRANSACTION)
+    }
+
+    pub fn is(&self, code: &SqlState) -> bool {
+        self.code.as_ref() == Some(code)
+    }
+
+    fn in_class(&self, classes: &[&str]) -> bool {
+        let code = self.code.as_ref().map_or("", SqlState::code);
+        classes.iter().any(|class| code.starts_with(class))
+    }
+}
+
+impl From<tokio_postgres::Error> for DbError {
+    fn from(error: tokio_postgres::Error) -> Self {
+        let Some(refusal) = error.as_db_error() else {
+            return Self::unavailable(format!("{:#}", anyhow::Error::new(error)));
+        };
+        // Only the message: the detail quotes whole rows, with columns that no map exposes.
+        let mut error = Self::unavailable(refusal.message());
+        error.code = Some(refusal.code().clone());
+        let fatal = matches!(refusal.parsed_severity(), Some(Severity::Fatal | Severity::Panic));
+        error.kind = if fatal || error.in_class(&["08", "57P", "40003"]) {
+            ErrorKind::Unavailable
+        } else if error.in_class(&["40", "55P03", "57014"]) {
+            ErrorKind::Conflict
+        } else {
+            ErrorKind::Rejected
+        };
+        error
+    }
+}

@@ -1,0 +1,283 @@
+//! Runs one command of any kind.
+
+use bytes::Bytes;
+
+use super::client::{Client, Hangup, ReplyMode, lost, unreachable};
+use super::mapped::{Context, MAX_SHARED_COMMAND, Verdict, can_share};
+use super::own::{Expect, Handling};
+use super::split::Split;
+use crate::mapping::unit::{Reach, Unit};
+use crate::redis::RedisError;
+use crate::redis::commands::{CommandInfo, Role};
+use crate::resp::{self, Args, Writer};
+
+impl Client {
+    pub(super) async fn context(&mut self) -> Context {
+        let shared = &self.shared;
+        let mut rules = Option::clone(&shared.rules.current());
+        if rules.is_none() && Box::pin(shared.rules.refresh(true)).await.is_ok() {
+            rules = Option::clone(&shared.rules.current());
+        }
+        self.authenticated |= rules.as_ref().is_some_and(|rules| rules.open);
+        let held = self.multi.as_ref().map(|multi| multi.schema.clone());
+        let schema = held.unwrap_or_else(|| shared.cache.schema());
+        Context {
+            user: rules.as_ref().and_then(|rules| rules.user(&self.login)).cloned(),
+            maps_apply: !schema.routes.is_empty() && self.database_in_effect_is_mapped(),
+            mapped_database: shared.cache.endpoint.own_login.database,
+            names: shared.cache.names.clone(),
+            schema,
+            rules,
+        }
+    }
+
+    pub(super) async fn dispatch(
+        &mut self,
+        context: &Context,
+        args: Args<'_>,
+    ) -> Result<(), Hangup> {
+        self.muted = self.reply_mode != ReplyMode::On;
+        if self.reply_mode == ReplyMode::SkipNext {
+            self.reply_mode = ReplyMode::On;
+        }
+        let info = context.find(args);
+        let outcome = match info {
+            _ if context.rules.is_none() => {
+                self.refuse("ERR Redis has not been reached yet");
+                Ok(())
+            }
+            Some(info) => self.run_known(context, info, args).await,
+            None => self.run_unknown(context, args).await,
+        };
+        self.muted = false;
+        if self.multi.is_none() && info.is_none_or(|info| info.role != Role::ClientCaching) {
+            self.caching = None;
+        }
+        outcome
+    }
+
+    async fn run_unknown(&mut self, context: &Context, args: Args<'_>) -> Result<(), Hangup> {
+        // What a browser sends when a web page aims it at this port. Redis hangs up too.
+        if args.is(0, "post") || args.is(0, "host:") {
+            return Err(Hangup);
+        }
+        if args[0].len() > 3 && args[0][..3].eq_ignore_ascii_case(b"tl.") {
+            return self.run_extra(context, args).await;
+        }
+        // A module loaded since the command table was read may have added it.
+        if context.may_name_mapped_key(args) {
+            let name = String::from_utf8_lossy(&args[0][..args[0].len().min(128)]);
+            self.refuse(&format!(
+                "ERR unknown command '{name}', which has no meaning on a mapped key"
+            ));
+            return Ok(());
+        }
+        match self.multi {
+            Some(_) => self.queue_plain(None, args).await,
+            None => self.forward_own(args, false).await,
+        }
+        Ok(())
+    }
+
+    async fn run_known(
+        &mut self,
+        context: &Context,
+        info: &CommandInfo,
+        args: Args<'_>,
+    ) -> Result<(), Hangup> {
+        let fits = info.arity_fits(args.len());
+        let only_subscribing =
+            self.speaks_resp2() && self.own.as_ref().is_some_and(|own| own.is_subscribed());
+        match info.role {
+            Role::Quit => {
+                self.drain_own().await?;
+                self.reply(|writer| writer.ok());
+                return Err(Hangup);
+            }
+            Role::Reset if fits => return self.change_session(context, info, args).await,
+            // Redis refuses these, in its own words.
+            role if only_subscribing && !matches!(role, Role::Subscribe | Role::Unsubscribe) => {
+                self.forward_own(args, false).await;
+                return Ok(());
+            }
+            _ if !self.authenticated && !info.no_auth && fits => {
+                self.refuse("NOAUTH Authentication required.");
+                return Ok(());
+            }
+            Role::Multi | Role::Exec | Role::Discard | Role::Watch if fits => {
+                return self.run_transaction_command(context, info, args).await;
+            }
+            _ => {}
+        }
+        match context.judge(info, args, self.shared.config.allow_non_atomic_multi) {
+            Verdict::Refused(error) => self.refuse(&error),
+            Verdict::Mapped(split) if self.multi.is_some() => self.queue_mapped(split).await,
+            Verdict::Mapped(split) => return self.run_mapped(context, split).await,
+            Verdict::Plain if self.multi.is_some() => self.queue_plain(Some(info), args).await,
+            Verdict::Plain => return self.run_plain(context, info, args).await,
+        }
+        Ok(())
+    }
+
+    async fn run_mapped(
+        &mut self,
+        context: &Context,
+        Split { step, plain }: Split,
+    ) -> Result<(), Hangup> {
+        self.drain_own().await?;
+        let unit = Unit::single(step);
+        self.track(&unit).await?;
+        let reply =
+            self.shared.cache.execute(context.schema.clone(), unit, self.login.protocol).await;
+        let Some((command, join)) = plain.filter(|_| !reply.starts_with(b"-")) else {
+            self.reply(|writer| writer.raw(&reply));
+            return Ok(());
+        };
+        match self.ask(command.args()).await? {
+            Ok(plain) => self.reply(|writer| join.write(&reply, &plain, writer)),
+            Err(error) => self.reply(|writer| writer.error(&lost(&error))),
+        }
+        Ok(())
+    }
+
+    /// Has Redis track the keys that a unit is about to read, by sending it the same reads.
+    pub(super) async fn track(&mut self, unit: &Unit) -> Result<(), Hangup> {
+        let cache = self.shared.cache.clone();
+        let reads =
+            unit.steps.iter().filter(|step| self.tracking && step.reach() == Reach::Nothing);
+        for step in reads.collect::<Vec<_>>() {
+            // A fill after this point would invalidate the very read that caused it.
+            cache.read(&step.keys.iter().map(Into::into).collect::<Vec<_>>(), &[]).await;
+            if let Some((own, caching)) = self.own.as_mut().zip(self.caching.as_ref()) {
+                own.send(
+                    caching.args().bytes(),
+                    Expect::Reply(Handling { muted: true, ..Handling::default() }),
+                );
+            }
+            let args = step.command.args();
+            let _ = self.ask_own(args.bytes()).await?;
+            for (key, position) in step.keys.iter().zip(step.op.key_positions(args.len())) {
+                cache.track(key, &args[position]);
+            }
+        }
+        Ok(())
+    }
+
+    async fn run_plain(
+        &mut self,
+        context: &Context,
+        info: &CommandInfo,
+        args: Args<'_>,
+    ) -> Result<(), Hangup> {
+        use Role::*;
+        match info.role {
+            Auth | Hello | Select | ClientInfoSetter | ClientReply | ClientTracking | Monitor => {
+                return self.change_session(context, info, args).await;
+            }
+            Subscribe | Unsubscribe => return self.subscribe(info, args).await,
+            Replicate => return self.tunnel(args).await,
+            Unwatch => self.watches = Default::default(),
+            ClientCaching => self.caching = Some(Box::new(args.to_command())),
+            Wait if self.lane.take().is_some() => self.catch_up_with_lane().await,
+            _ => {}
+        }
+        let changes_rules = info.role == Acl
+            || matches!(info.name.as_str(), "config|set" | "module|load" | "module|loadex");
+        let shareable = can_share(info)
+            || matches!(info.role, Keys | Scan | DbSize | RandomKey | Inspect | Move | Copy);
+        let on_lane = shareable && !self.pinned && args.bytes().len() <= MAX_SHARED_COMMAND;
+        if !on_lane && !changes_rules && !self.polishes(info.role) {
+            self.forward_own(args, info.blocking || info.role == Wait).await;
+            self.pinned |= self.own.is_some()
+                && (info.blocking || matches!(info.role, Client | ClientCaching | Wait));
+            return Ok(());
+        }
+        let reply =
+            if on_lane { self.ask(args).await? } else { self.ask_own(args.bytes()).await? };
+        let mut polished = Vec::new();
+        match reply {
+            Ok(reply) => self.polish(info.role, &reply, &mut polished).await,
+            Err(error) => Writer::new(&mut polished, self.login.protocol).error(&lost(&error)),
+        }
+        if changes_rules {
+            let _ = self.shared.rules.refresh(info.name.starts_with("module")).await;
+        }
+        self.reply(|writer| writer.raw(&polished));
+        Ok(())
+    }
+
+    /// Sends a command that could share a connection, and returns its reply.
+    async fn ask(&mut self, args: Args<'_>) -> Result<Result<Bytes, RedisError>, Hangup> {
+        self.drain_own().await?;
+        if self.pinned || !self.authenticated || args.bytes().len() > MAX_SHARED_COMMAND {
+            return self.ask_own(args.bytes()).await;
+        }
+        Ok(match self.lane().await {
+            Ok(lane) => lane.send([args.bytes()]).await,
+            Err(error) => Err(error),
+        })
+    }
+
+    /// The reply is relayed when it comes; the client's next commands need not wait for it.
+    pub(super) async fn forward_own(&mut self, args: Args<'_>, blocking: bool) {
+        let handling = Handling { muted: self.muted, blocking, ..Handling::default() };
+        match self.open_own().await {
+            Ok(own) => own.send(args.bytes(), Expect::Reply(handling)),
+            Err(error) => self.refuse(&unreachable(&error)),
+        }
+    }
+
+    /// WAIT covers its own connection's writes, and this client's went over a shared one. Any
+    /// replicated command moves this connection's mark past them.
+    async fn catch_up_with_lane(&mut self) {
+        let publish =
+            resp::command(&["PUBLISH", &format!("{}wait", self.shared.cache.names.prefix), ""]);
+        if let Ok(own) = self.open_own().await {
+            own.send(&publish, Expect::Reply(Handling { muted: true, ..Handling::default() }));
+        }
+    }
+
+    async fn subscribe(&mut self, info: &CommandInfo, args: Args<'_>) -> Result<(), Hangup> {
+        self.drain_own().await?;
+        let own = match self.open_own().await {
+            Ok(own) => own,
+            Err(error) => {
+                self.refuse(&unreachable(&error));
+                return Ok(());
+            }
+        };
+        let confirmations = match (args.len() - 1, info.name.as_str()) {
+            (0, "unsubscribe") => own.subscriptions.channels,
+            (0, "punsubscribe") => own.subscriptions.patterns,
+            (0, _) => own.subscriptions.shards,
+            (named, _) => named,
+        };
+        own.send(args.bytes(), Expect::Confirmations(confirmations.max(1)));
+        self.pinned = true;
+        self.drain_own().await
+    }
+
+    /// A replica's stream is not RESP, so from here on Redis's bytes are passed along unread.
+    async fn tunnel(&mut self, args: Args<'_>) -> Result<(), Hangup> {
+        use tokio::io::{AsyncReadExt, AsyncWriteExt};
+        self.drain_own().await?;
+        if let Err(error) = self.open_own().await {
+            self.refuse(&unreachable(&error));
+            return Ok(());
+        }
+        let mut own = self.own.take().ok_or(Hangup)?;
+        let Self { wire, shared, .. } = self;
+        let relay = async {
+            std::future::poll_fn(|cx| wire.poll_flush(cx)).await?;
+            own.wire.stream.write_all(args.bytes()).await?;
+            // Nothing goes the other way: if Redis refused, it would run as commands, unchecked.
+            let (mut from_client, mut to_client) = tokio::io::split(&mut wire.stream);
+            tokio::select! {
+                copied = tokio::io::copy(&mut own.wire.stream, &mut to_client) => copied.map(drop),
+                () = async { while let Ok(1..) = from_client.read(&mut [0; 512]).await {} } => Ok(()),
+            }
+        };
+        let _: Option<std::io::Result<()>> = shared.stop.run_until_cancelled(relay).await;
+        Err(Hangup)
+    }
+}

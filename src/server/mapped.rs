@@ -1,0 +1,230 @@
+//! Decides whether a command is about mapped keys, and whether it may run. No I/O.
+
+use std::sync::Arc;
+
+use super::split::Split;
+use crate::cache::Wanted;
+use crate::cache::scripts::Names;
+use crate::mapping::map::Key;
+use crate::mapping::ops::Op;
+use crate::mapping::schema::Schema;
+use crate::mapping::unit::Reach;
+use crate::redis::acl::User;
+use crate::redis::commands::{CommandInfo, Role};
+use crate::redis::rules::Rules;
+use crate::resp::{Args, Command, parse_integer};
+
+/// A larger command would hold up a shared connection, or be too large for Redis and close it.
+pub const MAX_SHARED_COMMAND: usize = 1024 * 1024;
+
+/// What commands are judged by. It is taken afresh for each batch.
+pub struct Context {
+    pub schema: Arc<Schema>,
+    /// `None` until Redis has been reached once.
+    pub rules: Option<Arc<Rules>>,
+    pub user: Option<Arc<User>>,
+    pub names: Arc<Names>,
+    pub mapped_database: u32,
+    /// Whether there are maps, and the client is in their database.
+    pub maps_apply: bool,
+}
+
+pub enum Fast {
+    /// It can share a connection.
+    Forward {
+        writes: bool,
+    },
+    Read(&'static Op),
+    Write(&'static Op),
+    Slow,
+}
+
+pub enum Verdict {
+    Plain,
+    Refused(String),
+    Mapped(Split),
+}
+
+impl Context {
+    pub fn find(&self, args: Args) -> Option<&Arc<CommandInfo>> {
+        self.rules.as_ref()?.commands.find(args)
+    }
+
+    /// Recognises the common cases, and appends their mapped keys to `wanted`.
+    #[inline]
+    pub fn classify<'a>(&'a self, args: Args<'a>, wanted: &mut Vec<Wanted<'a>>) -> Fast {
+        let Some(info) =
+            self.find(args).filter(|info| can_share(info) && !self.names_own_channel(info, args))
+        else {
+            return Fast::Slow;
+        };
+        let (known, mut unmapped, mut odd) = (wanted.len(), false, false);
+        if self.maps_apply {
+            info.keys(args, |position, _| {
+                let key = args.get(position).unwrap_or_default();
+                match self.schema.route(key).map(|(route, name)| (&route.map, name)) {
+                    _ if self.is_reserved(key) => odd = true,
+                    None => unmapped = true,
+                    Some((Ok(map), name)) => wanted.push(Wanted { map, name }),
+                    Some((Err(_), _)) => odd = true,
+                }
+            });
+        }
+        let keys = &wanted[known..];
+        if keys.is_empty() && !odd && args.bytes().len() <= MAX_SHARED_COMMAND {
+            return Fast::Forward { writes: !info.read_only };
+        }
+        let Some(op) =
+            info.op.filter(|op| !odd && !unmapped && !keys.is_empty() && op.arity_fits(args.len()))
+        else {
+            return Fast::Slow;
+        };
+        if keys.len() != op.key_positions(args.len()).len() || self.authorise(info, args).is_err() {
+            return Fast::Slow;
+        }
+        let all = |reach| {
+            keys.iter().all(|key| key.map.reach(op) == Ok(reach) && !key.map.needs_row_to_read(op))
+        };
+        match () {
+            () if all(Reach::Nothing) => Fast::Read(op),
+            () if all(Reach::Row) => Fast::Write(op),
+            () => Fast::Slow,
+        }
+    }
+
+    /// Judges any command that Redis knows.
+    pub fn judge(&self, info: &CommandInfo, args: Args, allow_non_atomic: bool) -> Verdict {
+        self.try_judge(info, args, allow_non_atomic).unwrap_or_else(Verdict::Refused)
+    }
+
+    fn try_judge(
+        &self,
+        info: &CommandInfo,
+        args: Args,
+        allow_non_atomic: bool,
+    ) -> Result<Verdict, String> {
+        if self.names_own_channel(info, args) {
+            return Err(self.reserved("channels"));
+        }
+        if let Some(key) = self.arriving_key(info, args)
+            && self.key(key)?.is_some()
+        {
+            return Err(no_meaning(&info.name));
+        }
+        let mut positions = Vec::new();
+        if self.maps_apply {
+            info.keys(args, |position, _| positions.push(position));
+        }
+        let keys = positions
+            .iter()
+            .map(|&position| self.key(&args[position]))
+            .collect::<Result<Vec<_>, _>>()?;
+        // Redis refuses a command with the wrong number of arguments without running it.
+        let redis_refuses = !info.arity_fits(args.len()) && info.stand_in.is_none();
+        if keys.iter().all(Option::is_none) || info.role == Role::Inspect || redis_refuses {
+            return Ok(Verdict::Plain);
+        }
+        self.authorise(info, args)?;
+        let op = info.op.ok_or_else(|| no_meaning(&info.name))?;
+        if !op.arity_fits(args.len()) {
+            return Err(format!("ERR wrong number of arguments for '{}' command", op.name));
+        }
+        let keys = op.key_positions(args.len()).map(|position| self.key(&args[position]));
+        let split = Split::new(op, args, keys.collect::<Result<_, _>>()?)?;
+        for key in &split.step.keys {
+            key.map.reach(op)?;
+        }
+        if split.plain.is_some() && split.step.reach() == Reach::Row && !allow_non_atomic {
+            return Err(super::split::NOT_ATOMIC.into());
+        }
+        Ok(Verdict::Mapped(split))
+    }
+
+    /// The mapped key of this name, if it is one. An error if clients may not use it now.
+    pub fn key(&self, name: &[u8]) -> Result<Option<Key>, String> {
+        if self.is_reserved(name) {
+            return Err(self.reserved("keys"));
+        }
+        match self.schema.route(name) {
+            None => Ok(None),
+            Some((route, name)) => match &route.map {
+                Ok(map) => Ok(Some(Wanted { map, name }.to_key())),
+                Err(fault) => Err(format!("ERR this key's map cannot be used: {fault}")),
+            },
+        }
+    }
+
+    /// Redis's own rules for the client's user.
+    #[inline]
+    pub fn authorise(&self, info: &CommandInfo, args: Args) -> Result<(), String> {
+        match &self.user {
+            Some(user) => user.check(info, args),
+            None if self.rules.as_ref().is_some_and(|rules| rules.lists_users()) => {
+                Err("NOPERM this user no longer exists".into())
+            }
+            None => Err(
+                "NOPERM the proxy cannot tell what this user may do; allow its own user +acl|list"
+                    .into(),
+            ),
+        }
+    }
+
+    /// Authorises one of the proxy's own commands as the Redis command that does the like.
+    pub fn authorise_as(&self, words: &[&[u8]]) -> Result<(), String> {
+        let command = Command::new(words);
+        let info =
+            self.find(command.args()).ok_or("NOPERM Redis lacks the command that allows this")?;
+        self.authorise(info, command.args())
+    }
+
+    /// Whether any argument of a command that nobody knows could be a key that it must not touch.
+    pub fn may_name_mapped_key(&self, args: Args) -> bool {
+        self.maps_apply && args.iter().skip(1).any(|arg| !matches!(self.key(arg), Ok(None)))
+    }
+
+    /// The name that MOVE or COPY would create in the mapped database.
+    fn arriving_key<'a>(&self, info: &CommandInfo, args: Args<'a>) -> Option<&'a [u8]> {
+        let is_mapped =
+            |at: usize| args.get(at).and_then(parse_integer) == Some(self.mapped_database.into());
+        match info.role {
+            _ if self.schema.routes.is_empty() => None,
+            Role::Move if is_mapped(2) => args.get(1),
+            Role::Copy if (3..args.len()).any(|at| args.is(at, "db") && is_mapped(at + 1)) => {
+                args.get(2)
+            }
+            _ => None,
+        }
+    }
+
+    #[inline]
+    fn names_own_channel(&self, info: &CommandInfo, args: Args) -> bool {
+        let channels = match info.role {
+            Role::Publish => 1,
+            Role::Subscribe => usize::MAX,
+            _ => return false,
+        };
+        !self.schema.routes.is_empty()
+            && args.iter().skip(1).take(channels).any(|name| self.is_reserved(name))
+    }
+
+    #[inline]
+    fn is_reserved(&self, name: &[u8]) -> bool {
+        name.starts_with(self.names.prefix.as_bytes())
+    }
+
+    fn reserved(&self, what: &str) -> String {
+        format!(
+            "ERR {what} that start with '{}' are the proxy's own (redis.key_prefix)",
+            self.names.prefix
+        )
+    }
+}
+
+#[inline]
+pub fn can_share(info: &CommandInfo) -> bool {
+    matches!(info.role, Role::Plain | Role::Publish) && !info.blocking && !info.admin
+}
+
+pub fn no_meaning(name: &str) -> String {
+    format!("ERR '{name}' has no meaning on a mapped key")
+}

@@ -1,0 +1,193 @@
+//! The proxy as its clients see it: the listener, each client's connection, and shutdown.
+
+mod client;
+mod dispatch;
+mod extra;
+mod hidden;
+mod mapped;
+mod multi;
+mod own;
+mod pipeline;
+mod requests;
+mod session;
+mod split;
+mod startup;
+mod status;
+mod wire;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use anyhow::Context;
+use tokio::io::AsyncWriteExt;
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use self::client::Client;
+use crate::cache::Cache;
+use crate::config::{Config, ConfigError, Mode, Topology};
+use crate::follower::Follower;
+use crate::net::{Accepted, Dialer, Listener};
+use crate::postgres::catalog::Catalog;
+use crate::redis::Lanes;
+use crate::redis::rules::RulesWatch;
+
+/// After a failed accept, as when the process is out of file descriptors.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+const UNUSED_LANE_LIFE: Duration = Duration::from_secs(30);
+
+/// What all clients share.
+pub struct Shared {
+    /// As at start. The cache has the current maps.
+    config: Config,
+    cache: Arc<Cache>,
+    follower: Follower,
+    rules: RulesWatch,
+    lanes: Lanes,
+    redis_answers: AtomicBool,
+    clients: AtomicUsize,
+    stop: CancellationToken,
+    /// The same as `stop`, without its lock.
+    stopping: AtomicBool,
+}
+
+impl Shared {
+    fn is_stopping(&self) -> bool {
+        self.stopping.load(Relaxed)
+    }
+}
+
+pub struct Server {
+    shared: Arc<Shared>,
+    pub listener: Listener,
+    clients: TaskTracker,
+    follower: JoinHandle<()>,
+}
+
+impl Server {
+    pub async fn start(config: Config, purge_existing_keys: bool) -> anyhow::Result<Self> {
+        if let Some(map) =
+            config.maps.iter().find(|map| matches!(map.mode, Mode::Aside | Mode::WriteBehind))
+        {
+            return Err(ConfigError::new(format!(
+                "{}: mode = \"{}\" is not supported",
+                map.origin, map.mode
+            ))
+            .into());
+        }
+        let cache = Cache::new(config.clone(), purge_existing_keys)?;
+        let shared = Arc::new(Shared {
+            follower: Follower::new(cache.clone()),
+            rules: RulesWatch::new(cache.endpoint.clone()),
+            lanes: Lanes::new(cache.endpoint.clone(), config.redis.command_timeout),
+            redis_answers: AtomicBool::new(false),
+            clients: AtomicUsize::new(0),
+            stop: CancellationToken::new(),
+            stopping: AtomicBool::new(false),
+            cache,
+            config,
+        });
+        let servers_are_up = startup::check(&shared).await?;
+        shared.cache.start();
+        tokio::spawn(keep_house(shared.clone()));
+        let following = shared.clone();
+        let follower =
+            tokio::spawn(async move { following.follower.run(following.stop.clone()).await });
+        if servers_are_up {
+            startup::wait_for_trust(&shared).await;
+        }
+        tokio::spawn(status::report(shared.clone()));
+        let listener = Listener::bind(&shared.config.listen, shared.config.tls.as_ref()).await?;
+        Ok(Self { shared, listener, clients: TaskTracker::new(), follower })
+    }
+
+    pub async fn accept_clients(&self) {
+        let mut failing = false;
+        loop {
+            match self.listener.accept().await {
+                Ok(accepted) => {
+                    failing = false;
+                    self.clients.spawn(serve_client(self.shared.clone(), accepted));
+                }
+                Err(error) => {
+                    if !std::mem::replace(&mut failing, true) {
+                        tracing::warn!("cannot accept clients: {error}");
+                    }
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                }
+            }
+        }
+    }
+
+    /// Switches to the maps and certificates of `config`, or to nothing of it.
+    pub async fn reload(&self, config: Config) -> anyhow::Result<()> {
+        let cache = &self.shared.cache;
+        let candidate = Config { maps: config.maps, ..self.shared.config.clone() };
+        let dialer = Dialer::new(&config.redis)?;
+        if !candidate.maps.is_empty() {
+            let bind = async {
+                Catalog::read(&cache.control, &candidate)
+                    .await?
+                    .bind(&cache.control, &candidate)
+                    .await
+            };
+            let schema = Arc::new(bind.await.context("Postgres")?);
+            startup::refuse(schema.faults().map(str::to_owned).collect())?;
+            startup::refuse(startup::claim_keys(cache, &schema).await.context("Redis")?)?;
+        }
+        self.listener.reload_tls(config.tls.as_ref())?;
+        cache.endpoint.set_dialer(dialer);
+        // Should this fail, the cache binds the new maps as soon as Postgres answers.
+        let _ = cache.replace_maps(&candidate).await;
+        Ok(())
+    }
+
+    /// Answers the commands under way, and hands the follower's work over.
+    pub async fn shut_down(self) {
+        let Self { shared, listener, clients, follower } = self;
+        drop(listener);
+        shared.stopping.store(true, Relaxed);
+        shared.stop.cancel();
+        clients.close();
+        let drained = async { tokio::join!(clients.wait(), follower) };
+        if tokio::time::timeout(shared.config.shutdown_timeout, drained).await.is_err() {
+            tracing::warn!(
+                clients = clients.len(),
+                "shutdown_timeout has passed; closing what is left"
+            );
+        }
+    }
+}
+
+async fn serve_client(shared: Arc<Shared>, accepted: Accepted) {
+    let admitted = shared.clients.fetch_add(1, Relaxed) < shared.config.limits.max_clients;
+    if let Ok(mut stream) = Box::pin(accepted.handshake()).await {
+        if admitted {
+            Client::new(shared.clone(), stream).run().await;
+        } else {
+            let _ = stream.write_all(b"-ERR max number of clients reached\r\n").await;
+        }
+    }
+    shared.clients.fetch_sub(1, Relaxed);
+}
+
+/// Follows Redis's users and its primary, and closes connections that nobody uses.
+async fn keep_house(shared: Arc<Shared>) {
+    let (cache, config) = (&shared.cache, &shared.config);
+    let mut lanes_checked = std::time::Instant::now();
+    loop {
+        if matches!(config.redis.url.topology, Topology::Sentinel { .. }) {
+            let _ = cache.endpoint.locate().await;
+        }
+        shared.redis_answers.store(shared.rules.refresh(false).await.is_ok(), Relaxed);
+        cache.database.close_idle(config.postgres.idle_timeout);
+        cache.control.close_idle(config.postgres.idle_timeout);
+        if lanes_checked.elapsed() > UNUSED_LANE_LIFE {
+            lanes_checked = std::time::Instant::now();
+            shared.lanes.close_unused();
+        }
+        tokio::time::sleep(cache.heartbeat_interval() * 2).await;
+    }
+}

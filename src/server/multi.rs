@@ -1,0 +1,388 @@
+//! MULTI and WATCH. Mapped commands are queued here and become one Postgres transaction; the others
+//! are queued in Redis, on the client's own connection.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::client::{Client, Hangup, lost, unreachable};
+use super::mapped::Context;
+use super::own::{Expect, Handling};
+use super::split::{Join, NOT_ATOMIC, Split};
+use crate::mapping::schema::Schema;
+use crate::mapping::unit::{Reach, Step, Unit};
+use crate::redis::commands::{CommandInfo, Role};
+use crate::resp::{self, Args, Command, Writer, elements, parse_integer};
+
+const ABORTED: &str = "EXECABORT Transaction discarded because of previous errors.";
+const MAX_WATCHED: usize = 1_000_000;
+/// What a queued command costs beyond its bytes.
+const QUEUED_OVERHEAD: usize = 200;
+
+#[derive(Default)]
+pub struct Watches {
+    /// Each mapped key, and the version of its row. `None` if that could not be read.
+    rows: Vec<(Bytes, Option<u32>)>,
+    on_redis: bool,
+}
+
+pub struct Multi {
+    pub schema: Arc<Schema>,
+    pub aborted: bool,
+    /// Whether Redis is in MULTI too, which it need not be until a plain command comes.
+    pub on_redis: bool,
+    /// Whether the commands from here on may run in the mapped database.
+    mapped_database: bool,
+    order: Vec<Queued>,
+    steps: Vec<Step>,
+    writes_rows: bool,
+    writes_plain: bool,
+    bytes: usize,
+}
+
+enum Queued {
+    Plain,
+    /// A plain command whose reply the proxy must see.
+    Noted(Role, Command),
+    Mapped,
+    Both(Join),
+}
+
+fn muted() -> Expect {
+    Expect::Reply(Handling { muted: true, queued: true, ..Handling::default() })
+}
+
+impl Client {
+    pub(super) fn database_in_effect_is_mapped(&self) -> bool {
+        self.multi.as_ref().map_or_else(|| self.in_mapped_database(), |multi| multi.mapped_database)
+    }
+
+    pub(super) async fn run_transaction_command(
+        &mut self,
+        context: &Context,
+        info: &CommandInfo,
+        args: Args<'_>,
+    ) -> Result<(), Hangup> {
+        if let Some(Err(denial)) = context.user.as_ref().map(|user| user.check(info, args)) {
+            if info.role == Role::Exec
+                && let Some(multi) = self.multi.take()
+            {
+                self.abandon(&multi);
+            }
+            self.refuse(&denial);
+            return Ok(());
+        }
+        match (info.role, self.multi.take()) {
+            (Role::Multi, None) => self.begin_multi(context),
+            (Role::Watch, None) => return self.watch(context, info, args).await,
+            (Role::Exec, Some(multi)) => return self.exec(context, *multi, args).await,
+            (Role::Discard, Some(multi)) => {
+                self.abandon(&multi);
+                self.reply(|writer| writer.ok());
+            }
+            (role, multi) => {
+                self.multi = multi;
+                let error = match role {
+                    Role::Multi => "ERR MULTI calls can not be nested",
+                    Role::Watch => "ERR WATCH inside MULTI is not allowed",
+                    Role::Exec => "ERR EXEC without MULTI",
+                    _ => "ERR DISCARD without MULTI",
+                };
+                self.reply(|writer| writer.error(error));
+            }
+        }
+        Ok(())
+    }
+
+    fn conclude(&mut self, write: impl FnOnce(&mut Writer)) -> Result<(), Hangup> {
+        self.reply(write);
+        Ok(())
+    }
+
+    fn begin_multi(&mut self, context: &Context) {
+        self.multi = Some(Box::new(Multi {
+            schema: context.schema.clone(),
+            aborted: false,
+            on_redis: false,
+            mapped_database: self.in_mapped_database(),
+            order: Vec::new(),
+            steps: Vec::new(),
+            writes_rows: false,
+            writes_plain: false,
+            bytes: 0,
+        }));
+        self.reply(|writer| writer.ok());
+    }
+
+    async fn watch(
+        &mut self,
+        context: &Context,
+        info: &CommandInfo,
+        args: Args<'_>,
+    ) -> Result<(), Hangup> {
+        let (mut plain, mut keys) = (vec![&args[0]], Vec::new());
+        for name in args.iter().skip(1) {
+            match if context.maps_apply { context.key(name) } else { Ok(None) } {
+                Ok(Some(key)) => keys.push(key),
+                Ok(None) => plain.push(name),
+                Err(error) => return self.conclude(|writer| writer.error(&error)),
+            }
+        }
+        if !keys.is_empty() {
+            if let Err(denial) = context.authorise(info, args) {
+                return self.conclude(|writer| writer.error(&denial));
+            }
+            if self.watches.rows.len() + keys.len() > MAX_WATCHED {
+                return self.conclude(|writer| writer.error("ERR too many watched keys"));
+            }
+            self.drain_own().await?;
+            let loaded = self.shared.cache.load(keys.clone()).await;
+            let version = |nth: usize| loaded.as_ref().ok().map(|rows| rows[nth].version);
+            self.watches
+                .rows
+                .extend(keys.into_iter().enumerate().map(|(nth, key)| (key.name, version(nth))));
+            if let Err(failure) = loaded {
+                return self.conclude(|writer| writer.error(&failure.0));
+            }
+        }
+        if plain.len() == 1 {
+            return self.conclude(|writer| writer.ok());
+        }
+        self.forward_own(Command::new(&plain).args(), false).await;
+        self.watches.on_redis = true;
+        self.pinned |= self.own.is_some();
+        Ok(())
+    }
+
+    /// `info` is `None` for a command that Redis is not known to have.
+    pub(super) async fn queue_plain(&mut self, info: Option<&CommandInfo>, args: Args<'_>) {
+        use Role::*;
+        let role = info.map_or(Plain, |info| info.role);
+        if matches!(role, ClientReply | Replicate) {
+            return self.refuse("ERR Command not allowed inside a transaction");
+        }
+        let changes_session = matches!(
+            role,
+            Auth | Hello | Select | ClientTracking | Client | Monitor | Subscribe | Unsubscribe
+        );
+        let noted = changes_session
+            || self.polishes(role)
+            || matches!(role, Keys | Scan | DbSize | RandomKey);
+        let queued = if noted { Queued::Noted(role, args.to_command()) } else { Queued::Plain };
+        let handling = Handling { muted: self.muted, queued: true, ..Handling::default() };
+        let writes = info.is_none_or(|info| info.writes);
+        if self.admit(false, writes, args.bytes().len())
+            && self.send_queued(args, Expect::Reply(handling)).await
+        {
+            let mapped = i64::from(self.shared.cache.endpoint.own_login.database);
+            let Some(multi) = &mut self.multi else { return };
+            multi.order.push(queued);
+            // A SELECT past Redis's usual sixteen may fail, and leave the database as it was.
+            match args.get(1).and_then(parse_integer).filter(|_| role == Select) {
+                Some(database) if database == mapped => multi.mapped_database = true,
+                Some(0..16) => multi.mapped_database = false,
+                _ => {}
+            }
+        }
+    }
+
+    pub(super) async fn queue_mapped(&mut self, Split { step, plain }: Split) {
+        let (reach, size) = (step.reach(), step.command.args().bytes().len());
+        if !self.admit(reach == Reach::Row, plain.is_some() && reach > Reach::Nothing, size) {
+            return;
+        }
+        if let Some((command, _)) = &plain
+            && !self.send_queued(command.args(), muted()).await
+        {
+            return;
+        }
+        if let Some(multi) = &mut self.multi {
+            multi.order.push(plain.map_or(Queued::Mapped, |(_, join)| Queued::Both(join)));
+            multi.steps.push(step);
+        }
+        self.reply(|writer| writer.simple("QUEUED"));
+    }
+
+    /// Refuses the command, and returns false, if the transaction cannot take it.
+    fn admit(&mut self, writes_rows: bool, writes_plain: bool, size: usize) -> bool {
+        let Some(multi) = &mut self.multi else { return false };
+        multi.writes_rows |= writes_rows;
+        multi.writes_plain |= writes_plain;
+        multi.bytes += size + QUEUED_OVERHEAD;
+        let config = &self.shared.config;
+        let refusal = match () {
+            () if multi.writes_rows && multi.writes_plain && !config.allow_non_atomic_multi => {
+                NOT_ATOMIC
+            }
+            () if multi.bytes > config.limits.max_request_buffer => {
+                "ERR the transaction exceeds limits.max_request_buffer"
+            }
+            () => return true,
+        };
+        self.refuse(refusal);
+        false
+    }
+
+    async fn send_queued(&mut self, args: Args<'_>, expect: Expect) -> bool {
+        let started = self.multi.as_ref().is_some_and(|multi| multi.on_redis);
+        match self.open_own().await {
+            Ok(own) => {
+                if !started {
+                    own.send(&resp::command(&["MULTI"]), Expect::MultiStart);
+                }
+                own.send(args.bytes(), expect);
+                self.multi.iter_mut().for_each(|multi| multi.on_redis = true);
+                true
+            }
+            Err(error) => {
+                self.refuse(&unreachable(&error));
+                false
+            }
+        }
+    }
+
+    /// Ends the transaction and its watches, with nothing run.
+    fn abandon(&mut self, multi: &Multi) {
+        let watching = std::mem::take(&mut self.watches).on_redis;
+        if let Some(own) = self.own.as_mut().filter(|_| multi.on_redis || watching) {
+            own.send(
+                &resp::command(&[if multi.on_redis { "DISCARD" } else { "UNWATCH" }]),
+                muted(),
+            );
+        }
+    }
+
+    async fn exec(
+        &mut self,
+        context: &Context,
+        mut multi: Multi,
+        args: Args<'_>,
+    ) -> Result<(), Hangup> {
+        // Redis must rule on its own watches, and a watch that it never got has failed.
+        let watch_lost = self.watches.on_redis && self.own.is_none();
+        if let Some(own) = self.own.as_mut().filter(|_| self.watches.on_redis && !multi.on_redis) {
+            own.send(&resp::command(&["MULTI"]), Expect::MultiStart);
+            multi.on_redis = true;
+        }
+        let all_plain = multi.order.iter().all(|queued| matches!(queued, Queued::Plain))
+            && self.watches.rows.is_empty();
+        if all_plain && multi.on_redis && !multi.aborted {
+            self.watches = Watches::default();
+            self.forward_own(args, false).await;
+            return Ok(());
+        }
+        self.drain_own().await?;
+        if multi.aborted || multi.on_redis && self.own.as_ref().is_none_or(|own| own.queue_failed) {
+            self.abandon(&multi);
+            return self.conclude(|writer| writer.error(ABORTED));
+        }
+        let unit = match self.unit(context, &mut multi) {
+            Ok(Some(unit)) if !watch_lost => unit,
+            refused => {
+                self.abandon(&multi);
+                return self.conclude(|writer| match refused {
+                    Ok(_) => writer.nil_array(),
+                    Err(denial) => writer.error(&denial),
+                });
+            }
+        };
+        // The side that can still call the whole transaction off goes first.
+        let rows_first = multi.writes_plain
+            && (!unit.watched.is_empty() || multi.writes_rows && !self.watches.on_redis);
+        let (mut unit, mut mapped, mut plain) = (Some(unit), Vec::new(), Bytes::new());
+        if rows_first {
+            mapped = self.run_unit(context, unit.take()).await;
+            if elements(&mapped).is_none() {
+                self.abandon(&multi);
+                return self.conclude(|writer| writer.raw(&mapped));
+            }
+        }
+        self.watches = Watches::default();
+        if multi.on_redis {
+            plain = match self.ask_own(args.bytes()).await? {
+                Ok(reply) if elements(&reply).is_some() => reply,
+                _ if rows_first && multi.writes_rows => {
+                    return self.conclude(|writer| {
+                        writer
+                            .error("ERR the rows were written, but Redis did not confirm the rest")
+                    });
+                }
+                Ok(reply) => return self.conclude(|writer| writer.raw(&reply)),
+                Err(error) => return self.conclude(|writer| writer.error(&lost(&error))),
+            };
+        }
+        if let Some(unit) = unit {
+            self.track(&unit).await?;
+            mapped = self.run_unit(context, Some(unit)).await;
+        }
+        let reply = self.join(&multi, &mapped, &plain).await;
+        self.conclude(|writer| writer.raw(&reply))
+    }
+
+    /// `None` if a watch is known to have failed.
+    fn unit(&self, context: &Context, multi: &mut Multi) -> Result<Option<Unit>, String> {
+        // The user's rules may have changed while the transaction was open.
+        for step in &multi.steps {
+            context.authorise_as(&step.command.args().iter().collect::<Vec<_>>())?;
+        }
+        let watched =
+            self.watches.rows.iter().map(|(name, version)| multi.schema.key(name).zip(*version));
+        let steps = std::mem::take(&mut multi.steps);
+        Ok(watched.collect::<Option<_>>().map(|watched| Unit { steps, watched, is_multi: true }))
+    }
+
+    async fn run_unit(&self, context: &Context, unit: Option<Unit>) -> Vec<u8> {
+        match unit.filter(|unit| unit.keys().next().is_some()) {
+            Some(unit) => {
+                self.shared.cache.execute(context.schema.clone(), unit, self.login.protocol).await
+            }
+            None => b"*0\r\n".to_vec(),
+        }
+    }
+
+    async fn join(&mut self, multi: &Multi, mapped: &[u8], plain: &[u8]) -> Vec<u8> {
+        // Once Redis has written, a failure of the mapped part is only that of its commands.
+        let failed_alone = mapped.starts_with(b"-") && multi.writes_plain;
+        let Some(rows) = elements(mapped).or_else(|| failed_alone.then(Vec::new)) else {
+            self.note_plain_replies(multi, plain).await;
+            return mapped.to_vec();
+        };
+        let mut rows = rows.into_iter().chain(std::iter::repeat(mapped));
+        let mut keys = self.note_plain_replies(multi, plain).await.into_iter();
+        let mut reply = Vec::new();
+        let mut out = Writer::new(&mut reply, self.login.protocol);
+        out.array(multi.order.len());
+        for queued in &multi.order {
+            match queued {
+                Queued::Plain | Queued::Noted(..) => out.raw(&keys.next().unwrap_or_default()),
+                Queued::Mapped => out.raw(rows.next().unwrap_or_default()),
+                Queued::Both(join) => join.write(
+                    rows.next().unwrap_or_default(),
+                    &keys.next().unwrap_or_default(),
+                    &mut out,
+                ),
+            }
+        }
+        reply
+    }
+
+    /// Takes note of what Redis did, and returns its replies as the client may see them.
+    async fn note_plain_replies(&mut self, multi: &Multi, plain: &[u8]) -> Vec<Vec<u8>> {
+        let sent = multi.order.iter().filter(|queued| !matches!(queued, Queued::Mapped));
+        let mut replies = Vec::new();
+        self.in_exec = true;
+        for (queued, reply) in sent.zip(elements(plain).unwrap_or_default()) {
+            let mut polished = Vec::new();
+            match queued {
+                Queued::Noted(role, command) => {
+                    self.take_note(*role, command.args(), reply).await;
+                    self.polish(*role, reply, &mut polished).await;
+                }
+                _ => polished.extend_from_slice(reply),
+            }
+            replies.push(polished);
+        }
+        self.in_exec = false;
+        replies
+    }
+}

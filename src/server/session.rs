@@ -1,0 +1,184 @@
+//! Commands that change a connection's state. Redis decides, on the client's own connection, and
+//! the proxy takes note. While Redis is down, the last known rules decide.
+
+use bytes::Bytes;
+
+use super::client::{Client, Hangup, ReplyMode, unreachable};
+use super::mapped::Context;
+use crate::redis::commands::{CommandInfo, Role};
+use crate::redis::rules::Rules;
+use crate::redis::{Login, RedisError};
+use crate::resp::{self, Args, Frame, Protocol, Writer, parse_integer};
+
+impl Client {
+    pub(super) async fn change_session(
+        &mut self,
+        context: &Context,
+        info: &CommandInfo,
+        args: Args<'_>,
+    ) -> Result<(), Hangup> {
+        self.drain_own().await?;
+        // Redis keeps replying and the proxy drops the replies, so that they can still be counted.
+        let is_mode = info.role == Role::ClientReply
+            && args.len() == 3
+            && (args.is(2, "off") || args.is(2, "skip"));
+        let stand_in = is_mode.then(|| resp::command(&["CLIENT", "REPLY", "ON"]));
+        let config = &self.shared.config.redis;
+        let known_down =
+            !context.schema.routes.is_empty() && self.shared.cache.trust.links().is_err();
+        let patience = if known_down { config.timeout } else { config.command_timeout };
+        let ask = self.ask_own(stand_in.as_deref().unwrap_or(args.bytes()));
+        let answer = match tokio::time::timeout(patience, ask).await {
+            Ok(answer) => answer?,
+            Err(_) => {
+                let error = RedisError::unavailable(format!("no answer in {patience:?}"));
+                self.lose_own(&error)?;
+                Err(error)
+            }
+        };
+        let reply = match (answer, &context.rules) {
+            (Ok(reply), _) => reply,
+            (Err(error), Some(rules)) => self.answer_alone(rules, info.role, args, &error).into(),
+            (Err(_), None) => return Err(Hangup),
+        };
+        self.take_note(info.role, args, &reply).await;
+        if !is_mode || reply[0] == b'-' {
+            self.reply(|writer| writer.raw(&reply));
+        }
+        Ok(())
+    }
+
+    /// Mirrors what a command did to the client's own connection.
+    pub(super) async fn take_note(&mut self, role: Role, args: Args<'_>, reply: &[u8]) {
+        if reply[0] == b'-' {
+            return;
+        }
+        let before = self.login.clone();
+        match role {
+            Role::Auth | Role::Hello => {
+                self.login = requested_login(&self.login, role, args);
+                self.authenticated = true;
+                self.pinned |= self.own.is_some()
+                    && role == Role::Hello
+                    && args.iter().any(|a| a.eq_ignore_ascii_case(b"setname"));
+                let known = self
+                    .shared
+                    .rules
+                    .current()
+                    .as_ref()
+                    .is_some_and(|rules| rules.accepts(&self.login));
+                if !known && self.own.is_some() {
+                    let _ = self.shared.rules.refresh(false).await;
+                }
+            }
+            Role::Select => self.login = requested_login(&self.login, role, args),
+            Role::Reset => self.reset(),
+            Role::ClientReply if args.is(2, "on") => {
+                (self.reply_mode, self.muted) = (ReplyMode::On, false)
+            }
+            Role::ClientReply if args.is(2, "off") => self.reply_mode = ReplyMode::Off,
+            Role::ClientReply if self.reply_mode == ReplyMode::On => {
+                self.reply_mode = ReplyMode::SkipNext
+            }
+            Role::ClientTracking => (self.tracking, self.pinned) = (args.is(2, "on"), true),
+            Role::Monitor => {
+                self.own.iter_mut().for_each(|own| own.monitoring = true);
+                self.pinned = true;
+            }
+            Role::Subscribe | Role::Unsubscribe => {
+                self.own.iter_mut().for_each(|own| _ = own.note_confirmation(reply));
+                self.pinned = true;
+            }
+            Role::Client => self.pinned = true,
+            _ => {}
+        }
+        if self.login != before {
+            self.lane = None;
+        }
+    }
+
+    fn reset(&mut self) {
+        (self.login, self.authenticated) = (Login::default(), false);
+        (self.multi, self.watches, self.caching) = (None, Default::default(), None);
+        (self.reply_mode, self.muted, self.tracking) = (ReplyMode::On, false, false);
+        if let Some(own) = &mut self.own {
+            (own.subscriptions, own.monitoring) = (Default::default(), false);
+        }
+    }
+
+    /// Lets a client connect while Redis is down, so that it can still read mapped keys.
+    fn answer_alone(&self, rules: &Rules, role: Role, args: Args, error: &RedisError) -> Vec<u8> {
+        let login = requested_login(&self.login, role, args);
+        let logs_in = role == Role::Auth || (2..args.len()).any(|at| args.is(at, "auth"));
+        let knows_protocol = args.get(1).is_none_or(|version| version == b"2" || version == b"3");
+        let mut reply = Vec::new();
+        let mut out = Writer::new(&mut reply, login.protocol);
+        match role {
+            _ if matches!(error, RedisError::Refused(_)) => out.error(&unreachable(error)),
+            Role::Auth | Role::Hello if logs_in && !rules.accepts(&login) => {
+                out.error("WRONGPASS invalid username-password pair or user is disabled.");
+            }
+            Role::Hello if !logs_in && !self.authenticated => {
+                out.error("NOAUTH Authentication required.")
+            }
+            Role::Hello if knows_protocol => write_hello(&rules.hello, &mut out),
+            Role::Auth | Role::ClientInfoSetter => out.ok(),
+            Role::Select
+                if args.get(1).and_then(parse_integer)
+                    == Some(self.shared.cache.endpoint.own_login.database.into()) =>
+            {
+                out.ok()
+            }
+            Role::Reset => out.simple("RESET"),
+            _ => out.error(&unreachable(error)),
+        }
+        reply
+    }
+}
+
+/// The login that a command leads to, if Redis accepts it.
+fn requested_login(current: &Login, role: Role, args: Args) -> Login {
+    let mut login = current.clone();
+    let arg = |at| args.get(at).map(Bytes::copy_from_slice);
+    match role {
+        Role::Auth if args.len() == 2 => (login.username, login.password) = (None, arg(1)),
+        Role::Auth => (login.username, login.password) = (arg(1), arg(2)),
+        Role::Select => {
+            let number =
+                args.get(1).and_then(parse_integer).and_then(|number| number.try_into().ok());
+            login.database = number.unwrap_or(login.database);
+        }
+        Role::Hello => {
+            login.protocol = match args.get(1) {
+                Some(b"2") => Protocol::Resp2,
+                Some(b"3") => Protocol::Resp3,
+                _ => login.protocol,
+            };
+            let mut at = 2;
+            while at < args.len() {
+                if args.is(at, "auth") {
+                    (login.username, login.password) = (arg(at + 1), arg(at + 2));
+                    at += 1;
+                }
+                at += 2;
+            }
+        }
+        _ => {}
+    }
+    login
+}
+
+fn write_hello(known: &Frame, out: &mut Writer) {
+    out.map(known.items().len() / 2);
+    for pair in known.items().chunks_exact(2) {
+        out.bulk(pair[0].bytes().map_or(&[], |name| name));
+        match (pair[0].text(), &pair[1]) {
+            (Some("proto"), _) => {
+                out.integer(if out.protocol() == Protocol::Resp3 { 3 } else { 2 })
+            }
+            (Some("id"), _) => out.integer(0),
+            (_, Frame::String(value)) => out.bulk(value),
+            _ => out.array(0),
+        }
+    }
+}

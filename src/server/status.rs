@@ -1,0 +1,115 @@
+//! How the proxy is doing, as TL.INFO, gauges and log lines.
+
+use std::fmt::{Display, Write};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use metrics::{counter, gauge};
+
+use super::Shared;
+use crate::cache::trust::Distrust;
+use crate::config::Source;
+use crate::mapping::schema::Route;
+
+const REPORT_INTERVAL: Duration = Duration::from_millis(100);
+
+fn distrust(shared: &Shared, route: &Route) -> Option<Distrust> {
+    match &route.map {
+        Ok(map) => shared.cache.trust.distrust(map),
+        Err(fault) => Some(Distrust { kind: "unusable_map", explanation: fault.clone() }),
+    }
+}
+
+pub fn first_distrust(shared: &Shared) -> Option<Distrust> {
+    shared.cache.schema().routes.iter().find_map(|route| distrust(shared, route))
+}
+
+fn redis_is_up(shared: &Shared) -> bool {
+    match shared.cache.config().maps.is_empty() {
+        true => shared.redis_answers.load(Relaxed),
+        false => shared.cache.trust.links().is_ok(),
+    }
+}
+
+pub fn info(shared: &Shared) -> String {
+    let (cache, mut text) = (&shared.cache, String::from("# Throughline\r\n"));
+    let mut line = |name: &str, value: &dyn Display| _ = write!(text, "{name}:{value}\r\n");
+    let yes_no = |yes| if yes { "yes" } else { "no" };
+    let doubt = first_distrust(shared);
+    line("version", &env!("CARGO_PKG_VERSION"));
+    line("clients", &shared.clients.load(Relaxed));
+    line("redis", &if redis_is_up(shared) { "up" } else { "down" });
+    line("source", &if shared.config.changes.source == Source::Wal { "wal" } else { "proxy-only" });
+    line("follower", &if shared.follower.is_leading() { "leader" } else { "standby" });
+    line("trusted", &yes_no(doubt.is_none()));
+    if let Some(doubt) = doubt {
+        line("reason", &doubt.explanation.split_whitespace().collect::<Vec<_>>().join(" "));
+    }
+    line("epoch", &cache.trust.epoch_id().unwrap_or_default());
+    if let Some(lag) = cache.trust.lag() {
+        line("heartbeat_age_ms", &lag.as_millis());
+    }
+    line("local_cache_bytes", &cache.trust.local_bytes());
+    for (nth, route) in cache.schema().routes.iter().enumerate() {
+        let stats = crate::mapping::stats::Stats::of(&route.config.key);
+        let summary = format!(
+            "key={},trusted={},local_hits={},redis_hits={},loads={},bypasses={},refused_stores={},writes={}",
+            route.config.key,
+            yes_no(distrust(shared, route).is_none()),
+            stats.local_hits.get(),
+            stats.redis_hits.get(),
+            stats.loads.get(),
+            stats.bypasses.get(),
+            stats.refused_stores.get(),
+            stats.writes.get(),
+        );
+        line(&format!("map{nth}"), &summary);
+    }
+    text
+}
+
+/// Keeps the gauges current, and logs each change of trust.
+pub async fn report(shared: Arc<Shared>) {
+    counter!("throughline_purges_total").increment(0);
+    for backend in ["redis", "postgres"] {
+        counter!("throughline_errors_total", "backend" => backend).increment(0);
+    }
+    let mut logged = None;
+    loop {
+        let doubt = first_distrust(&shared);
+        if doubt != logged {
+            match &doubt {
+                Some(doubt) => {
+                    tracing::warn!(kind = doubt.kind, "not using the cache: {}", doubt.explanation)
+                }
+                None => tracing::info!("the cache is trusted"),
+            }
+        }
+        logged = doubt;
+        set_gauges(&shared);
+        tokio::time::sleep(REPORT_INTERVAL).await;
+    }
+}
+
+fn set_gauges(shared: &Shared) {
+    let (cache, flag) = (&shared.cache, |on: bool| f64::from(u8::from(on)));
+    let mut kinds = Vec::new();
+    for route in &cache.schema().routes {
+        let doubt = distrust(shared, route);
+        gauge!("throughline_map_trusted", "map" => route.config.key.clone())
+            .set(flag(doubt.is_none()));
+        kinds.extend(doubt.map(|doubt| doubt.kind));
+    }
+    for kind in Distrust::KINDS {
+        gauge!("throughline_untrusted", "reason" => kind).set(flag(kinds.contains(&kind)));
+    }
+    gauge!("throughline_follower_leader").set(flag(shared.follower.is_leading()));
+    gauge!("throughline_follower_lag_seconds").set(cache.trust.lag().unwrap_or_default());
+    gauge!("throughline_redis_up").set(flag(redis_is_up(shared)));
+    gauge!("throughline_clients").set(shared.clients.load(Relaxed) as f64);
+    gauge!("throughline_local_cache_bytes").set(cache.trust.local_bytes() as f64);
+    let (data, control) = (cache.database.connections(), cache.control.connections());
+    gauge!("throughline_postgres_connections", "state" => "idle").set((data.0 + control.0) as f64);
+    gauge!("throughline_postgres_connections", "state" => "busy").set((data.1 + control.1) as f64);
+}
