@@ -88,6 +88,16 @@ fn common_prefix(maps: &[Arc<Map>]) -> String {
     common.unwrap_or_default().to_owned()
 }
 
+pub fn complaint((name, map): &(Bytes, Arc<Map>)) -> String {
+    format!(
+        "{}: map '{}' matches keys that were in Redis first, such as '{}'. Change the pattern, \
+                 or start once with --purge-existing-keys to delete them",
+        map.config.origin,
+        map.config.key,
+        name.escape_ascii()
+    )
+}
+
 impl Cache {
     /// Claims the schema's patterns. Returns a message for each that has someone else's keys.
     pub async fn claim_patterns(
@@ -95,6 +105,23 @@ impl Cache {
         links: &Links,
         schema: &Arc<Schema>,
     ) -> Result<Vec<String>, RedisError> {
+        let found = self.foreign_keys(links, schema).await?;
+        let is_ours = |map: &&Arc<Map>| !found.iter().any(|(_, foreign)| Arc::ptr_eq(foreign, map));
+        schema
+            .maps()
+            .filter(is_ours)
+            .for_each(|map| _ = self.claimed.insert(map.pattern.signature()));
+        self.record_claims(links).await?;
+        self.keep_claims(schema);
+        Ok(found.iter().map(complaint).collect())
+    }
+
+    /// One key of someone else's for each pattern that matches any. Changes nothing.
+    pub async fn foreign_keys(
+        &self,
+        links: &Links,
+        schema: &Arc<Schema>,
+    ) -> Result<Vec<(Bytes, Arc<Map>)>, RedisError> {
         let names = &links.names;
         let mut recorded = Record::read(&links.scripts, names).await?.owned;
         let is_new = |map: &&Arc<Map>| {
@@ -115,23 +142,7 @@ impl Cache {
         recorded = Record::read(&links.scripts, names).await?.owned;
         found.retain(|(_, map)| !recorded.contains(&map.pattern.signature()));
 
-        let is_ours = |map: &&Arc<Map>| !found.iter().any(|(_, foreign)| Arc::ptr_eq(foreign, map));
-        schema
-            .maps()
-            .filter(is_ours)
-            .for_each(|map| _ = self.claimed.insert(map.pattern.signature()));
-        self.record_claims(links).await?;
-        self.keep_claims(schema);
-        let complain = |(name, map): &(Bytes, Arc<Map>)| {
-            format!(
-                "{}: map '{}' matches keys that were in Redis first, such as '{}'. Change the pattern, \
-                 or start once with --purge-existing-keys to delete them",
-                map.config.origin,
-                map.config.key,
-                name.escape_ascii()
-            )
-        };
-        Ok(found.iter().map(complain).collect())
+        Ok(found)
     }
 
     /// Marks the maps whose patterns this proxy has claimed, whatever else about them is new.

@@ -1,11 +1,15 @@
 //! The command line: one file a subcommand.
 
+mod audit;
+mod check;
 mod completions;
+mod init;
 mod serve;
 mod uninstall;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::{Parser, Subcommand, ValueHint};
 
@@ -13,6 +17,8 @@ use crate::config::{Config, ConfigError};
 
 /// The exit status for a fault in the set-up, as clap's is for one on the command line.
 const BAD_CONFIGURATION: u8 = 2;
+
+const PATIENCE: Duration = Duration::from_secs(10);
 
 const EXAMPLES: &str = "\
 Examples:
@@ -32,8 +38,14 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Print a read-through configuration for a database's tables
+    Init(init::Args),
+    /// Test a configuration against its servers, and print the fix for each fault
+    Check(check::Args),
     /// Run the proxy
     Serve(serve::Args),
+    /// Compare cached keys with Postgres, under live traffic
+    Audit(audit::Args),
     /// Remove the publication from Postgres, and the proxy's keys from Redis
     Uninstall(uninstall::Args),
     /// Print a completion script for a shell
@@ -60,9 +72,23 @@ impl ConfigFile {
     }
 }
 
+/// Runs a subcommand that needs only one thread.
+fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
+}
+
+/// Nobody is waiting on a subcommand's calls, so they get longer than a client's would.
+fn be_patient(config: &mut Config) {
+    config.redis.timeout = config.redis.timeout.max(PATIENCE);
+    config.postgres.timeout = config.postgres.timeout.max(PATIENCE);
+}
+
 pub fn run() -> ExitCode {
     let outcome = match Cli::parse().command {
+        Command::Init(args) => init::run(args),
+        Command::Check(args) => check::run(args),
         Command::Serve(args) => serve::run(args),
+        Command::Audit(args) => audit::run(args),
         Command::Uninstall(args) => uninstall::run(args),
         Command::Completions(args) => completions::run(args),
     };

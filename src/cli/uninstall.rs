@@ -19,8 +19,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let config = args.config.load()?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(async { uninstall(Cache::new(config, false)?).await })?;
+    super::block_on(async { uninstall(Cache::new(config, false)?).await })?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -65,14 +65,7 @@ fn origins<'a>(
     config: &Config,
     tables: &'a Tables,
 ) -> Result<Vec<Origin<'a>>, String> {
-    let find = |name: &TableName| {
-        tables.get(name).ok_or_else(|| {
-            format!(
-                "table \"{name}\" does not exist, or the role may not use its schema; names are \
-                 case-sensitive, and a dot separates the schema"
-            )
-        })
-    };
+    let find = |name: &TableName| tables.get(name).ok_or_else(|| fit::no_such_table(name));
     let source = config.changes.source;
     let own = find(&map.table)?;
     fit::check_map(map, own, source)?;

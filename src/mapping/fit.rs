@@ -2,7 +2,7 @@
 
 use super::key_type::KeyType;
 use super::table::{Column, Table, oid, quote};
-use crate::config::{MapConfig, Mode, OnDel, Segment, Shape, Source};
+use crate::config::{MapConfig, Mode, OnDel, Segment, Shape, Source, TableName};
 
 pub fn placeholders(map: &MapConfig) -> Vec<&str> {
     let columns = map.pattern.iter().filter_map(|segment| match segment {
@@ -20,6 +20,13 @@ pub fn value_columns(map: &MapConfig) -> Vec<&str> {
         }
         Shape::Opaque => Vec::new(),
     }
+}
+
+pub fn no_such_table(name: &TableName) -> String {
+    format!(
+        "table \"{name}\" does not exist, or the role may not use its schema; names are \
+         case-sensitive, and a dot separates the schema"
+    )
 }
 
 /// Checks a map against its own table.

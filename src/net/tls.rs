@@ -60,7 +60,7 @@ pub fn client_config(
         .map_err(|error| mismatch(cert, key, &error))
 }
 
-pub(super) fn server_config(tls: &ListenerTls) -> Result<ServerConfig, ConfigError> {
+pub fn server_config(tls: &ListenerTls) -> Result<ServerConfig, ConfigError> {
     let verifier = match &tls.client_ca_file {
         None => WebPkiClientVerifier::no_client_auth(),
         Some(file) => WebPkiClientVerifier::builder_with_provider(

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::statement::{Param, Statement};
 use super::{Database, DbError, sql};
-use crate::config::Config;
+use crate::config::{Config, TableName};
 use crate::mapping::bind::{Tables, bind, table_names};
 use crate::mapping::schema::Schema;
 
@@ -16,19 +16,26 @@ pub struct Catalog(Vec<(usize, Bytes)>);
 
 impl Catalog {
     pub async fn read(database: &Database, config: &Config) -> Result<Self, DbError> {
-        let names = table_names(&config.maps);
+        Self::of(database, &table_names(&config.maps), &config.postgres.publication).await
+    }
+
+    pub async fn of(
+        database: &Database,
+        names: &[&TableName],
+        publication: &str,
+    ) -> Result<Self, DbError> {
         let text = |text: &String| Bytes::from(text.clone());
         let params = vec![
             Param::text(names.iter().map(|table| table.schema.as_ref().map(text))),
             Param::text(names.iter().map(|table| Some(text(&table.name)))),
-            Param::one(&config.postgres.publication),
+            Param::one(publication),
         ];
         let rows = database.query(Statement::new(include_str!("catalog.sql"), params)).await?;
         Ok(Self(rows.iter().filter_map(|row| Some((row.ordinal(), row.bytes(1)?))).collect()))
     }
 
-    pub fn tables(&self, config: &Config) -> Result<Tables, DbError> {
-        let names = table_names(&config.maps);
+    /// `names` are the ones that it was read with.
+    pub fn tables(&self, names: &[&TableName]) -> Result<Tables, DbError> {
         let parse = |(nth, json): &(usize, Bytes)| {
             let table = serde_json::from_slice(json);
             let table =
@@ -40,7 +47,7 @@ impl Catalog {
 
     /// Binds the maps, and has Postgres try each `where`, which only it can judge.
     pub async fn bind(&self, database: &Database, config: &Config) -> Result<Schema, DbError> {
-        let tables = self.tables(config)?;
+        let tables = self.tables(&table_names(&config.maps))?;
         let mut refused = HashMap::new();
         let schema = bind(config, &tables, &refused);
         for (position, route) in schema.routes.iter().enumerate() {

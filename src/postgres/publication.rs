@@ -107,10 +107,28 @@ pub async fn publish(
     schema: &Schema,
     name: &str,
 ) -> Result<Result<(), String>, DbError> {
+    publish_then(database, schema, name, "COMMIT").await
+}
+
+/// Finds out whether `publish` would succeed, and leaves no trace.
+pub async fn rehearse(
+    database: &Database,
+    schema: &Schema,
+    name: &str,
+) -> Result<Result<(), String>, DbError> {
+    publish_then(database, schema, name, "ROLLBACK").await
+}
+
+async fn publish_then(
+    database: &Database,
+    schema: &Schema,
+    name: &str,
+    ending: &str,
+) -> Result<Result<(), String>, DbError> {
     let Some(sql) = sql_to_publish(database, schema, name).await? else {
         return Ok(Ok(()));
     };
-    match alter(database, &sql).await {
+    match alter(database, &sql, ending).await {
         // Another proxy got there first.
         Err(error)
             if error.is(&SqlState::DUPLICATE_OBJECT) || error.is(&SqlState::UNIQUE_VIOLATION) =>
@@ -125,12 +143,12 @@ pub async fn publish(
 }
 
 pub async fn remove(database: &Database, name: &str) -> Result<(), DbError> {
-    alter(database, &format!("DROP PUBLICATION IF EXISTS {};", quote(name))).await
+    alter(database, &format!("DROP PUBLICATION IF EXISTS {};", quote(name)), "COMMIT").await
 }
 
-async fn alter(database: &Database, sql: &str) -> Result<(), DbError> {
+async fn alter(database: &Database, sql: &str, ending: &str) -> Result<(), DbError> {
     let mut session = database.session(Instant::now() + database.timeout).await?;
     // If a failover loses this, it is simply done again.
     let begin = database.begin("", "SET LOCAL synchronous_commit = local");
-    session.run(&[begin, Statement::command(format!("{sql} COMMIT"))]).await.map(drop)
+    session.run(&[begin, Statement::command(format!("{sql} {ending}"))]).await.map(drop)
 }

@@ -1,0 +1,153 @@
+//! Looks at a key in Redis and then in Postgres, and tells a mismatch from a write in flight.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use anyhow::{Context, anyhow};
+use bytes::Bytes;
+use futures_util::future::try_join_all;
+
+use crate::cache::scripts::EVICT;
+use crate::cache::{Cache, Loaded};
+use crate::mapping::map::Key;
+use crate::mapping::ops::Value;
+use crate::redis::{Link, RedisError};
+use crate::resp::Frame;
+
+#[derive(PartialEq, Eq)]
+enum Content {
+    String(Bytes),
+    Hash(BTreeMap<Bytes, Bytes>),
+    Absent,
+    WrongType,
+}
+
+impl From<Option<Value>> for Content {
+    fn from(value: Option<Value>) -> Self {
+        match value {
+            Some(Value::String(string)) => Self::String(string),
+            Some(Value::Hash(fields)) => Self::Hash(fields.into_iter().collect()),
+            None => Self::Absent,
+        }
+    }
+}
+
+pub struct Observation {
+    key: Key,
+    copy: Content,
+    /// Jittered, so it tells one copy from the next.
+    deadline_ms: i64,
+    row: Content,
+    /// The transaction that wrote the row, or 0 if there is no row.
+    version: u32,
+}
+
+impl Observation {
+    pub fn discrepancy(&self) -> Option<&'static str> {
+        match (&self.copy, &self.row) {
+            (copy, row) if copy == row => None,
+            (Content::WrongType, _) => Some("has the wrong Redis type"),
+            (Content::Absent, _) => Some("is cached as absent, but Postgres has it"),
+            (_, Content::Absent) => Some("is cached, but Postgres does not have it"),
+            _ => Some("differs from Postgres"),
+        }
+    }
+
+    /// A busy key can differ at both looks, each time by a moment. It is wrong only if one copy, or
+    /// one version of the row, has lasted from the first to the second.
+    fn has_lasted_since(&self, earlier: &Self) -> bool {
+        let same_copy = self.copy == earlier.copy && self.deadline_ms == earlier.deadline_ms;
+        let same_row = self.version != 0 && self.version == earlier.version;
+        same_copy || same_row
+    }
+}
+
+pub struct Auditor {
+    pub cache: Arc<Cache>,
+    pub link: Link,
+}
+
+impl Auditor {
+    pub async fn connect(cache: Arc<Cache>) -> anyhow::Result<Self> {
+        cache.rebind().await.context("Postgres")?;
+        let link = cache.endpoint.own_link(cache.endpoint.timeout).await.context("Redis")?;
+        Ok(Self { cache, link })
+    }
+
+    /// Leaves out the keys that are no longer cached.
+    pub async fn observe(&self, keys: &[Key]) -> anyhow::Result<Vec<Observation>> {
+        let now_ms = self.redis_time_ms().await.context("Redis")?;
+        let copies = try_join_all(keys.iter().map(|key| self.read_copy(key, now_ms)))
+            .await
+            .context("Redis")?;
+        let rows = self.cache.load(keys.to_vec()).await.map_err(|failure| anyhow!(failure.0))?;
+        let observation = |((key, copy), row): ((&Key, Option<_>), Loaded)| {
+            let (copy, deadline_ms) = copy?;
+            Some(Observation {
+                key: key.clone(),
+                copy,
+                deadline_ms,
+                row: row.value.into(),
+                version: row.version,
+            })
+        };
+        Ok(keys.iter().zip(copies).zip(rows).filter_map(observation).collect())
+    }
+
+    /// Looks again, and returns the suspects that are really wrong.
+    pub async fn confirm(
+        &self,
+        suspects: &[Observation],
+    ) -> anyhow::Result<Vec<(Key, &'static str)>> {
+        let keys: Vec<_> = suspects.iter().map(|suspect| suspect.key.clone()).collect();
+        let earlier: HashMap<_, _> =
+            suspects.iter().map(|suspect| (&suspect.key.name, suspect)).collect();
+        let confirmed = |again: Observation| {
+            let discrepancy = again.discrepancy()?;
+            again.has_lasted_since(earlier[&again.key.name]).then_some((again.key, discrepancy))
+        };
+        Ok(self.observe(&keys).await?.into_iter().filter_map(confirmed).collect())
+    }
+
+    pub async fn evict(&self, keys: impl Iterator<Item = &Key>) -> anyhow::Result<()> {
+        let mut call = self.cache.names.call(&EVICT);
+        keys.fold(&mut call, |call, key| call.key(&key.name).number(0));
+        call.run(&self.link).await.map(drop).context("Redis")
+    }
+
+    async fn redis_time_ms(&self) -> Result<i64, RedisError> {
+        let time = self.link.call(&["TIME"]).await?;
+        let part = |nth: usize| time.items().get(nth).and_then(Frame::integer).unwrap_or(0);
+        Ok(part(0) * 1000 + part(1) / 1000)
+    }
+
+    /// The copy or cached absence, and its deadline.
+    async fn read_copy(
+        &self,
+        key: &Key,
+        now_ms: i64,
+    ) -> Result<Option<(Content, i64)>, RedisError> {
+        let read: &[u8] = if key.map.is_hash() { b"HGETALL" } else { b"GET" };
+        let content = match self.link.call(&[read, &key.name]).await {
+            Ok(Frame::String(string)) => Content::String(string),
+            Ok(Frame::Array(items)) if !items.is_empty() => {
+                let field = |pair: &[Frame]| {
+                    Some((pair[0].bytes()?.clone(), pair.get(1)?.bytes()?.clone()))
+                };
+                Content::Hash(items.chunks(2).filter_map(field).collect())
+            }
+            Ok(_) => {
+                let absent = self.cache.names.absent.as_bytes();
+                let until = self.link.call(&[b"HGET", absent, &key.name]).await?.integer();
+                return Ok(until
+                    .filter(|&until| until > now_ms)
+                    .map(|until| (Content::Absent, until)));
+            }
+            Err(error) if error.has_code(&["WRONGTYPE"]) => Content::WrongType,
+            Err(error) => return Err(error),
+        };
+        let deadline = self.link.call(&[&b"PEXPIRETIME"[..], &key.name]).await?.integer();
+        // -2 says that the key has gone since it was read; -1, that it never expires.
+        Ok(deadline.filter(|&deadline| deadline != -2).map(|deadline| (content, deadline)))
+    }
+}

@@ -1,0 +1,92 @@
+use super::Report;
+use crate::cache::Cache;
+use crate::config::Source;
+use crate::follower::Opening;
+use crate::mapping::schema::Schema;
+use crate::postgres::statement::Statement;
+use crate::postgres::{DbError, publication};
+
+/// One for the follower, and one for its heir while it hands over.
+const SLOTS_WANTED: i64 = 2;
+
+pub async fn check(cache: &Cache, report: &mut Report) -> Result<(), DbError> {
+    let sql = "SELECT current_setting('server_version'), current_user::text, pg_is_in_recovery()";
+    for server in cache.control.query(Statement::new(sql, Vec::new())).await? {
+        let text = |index| server.text(index).unwrap_or_default();
+        report.ok(format!("Postgres {} accepts the role {}", text(0), text(1)));
+        if server.is_true(2) {
+            report.fault("`postgres.url` leads to a standby; point it at the primary");
+            return Ok(());
+        }
+    }
+    let schema = cache.rebind().await?;
+    check_maps(&schema, report);
+    match cache.config().changes.source {
+        _ if schema.routes.is_empty() => report.warn("there is no [[map]], so nothing is cached"),
+        Source::ProxyOnly => report.warn(
+            "source is \"proxy-only\": a change made in SQL can go unseen for a whole cache_ttl",
+        ),
+        Source::Wal => check_following(cache, &schema, report).await?,
+    }
+    Ok(())
+}
+
+fn check_maps(schema: &Schema, report: &mut Report) {
+    for route in &schema.routes {
+        report.expect(
+            &format!("map '{}' fits {}", route.config.key, route.config.table),
+            route.map.as_ref().err(),
+        );
+    }
+    for relation in schema.relations().into_iter().filter(|relation| relation.table.row_security) {
+        report.warn(format!(
+            "{} has row security: every client sees the rows that the proxy's role sees",
+            relation.table.sql_name
+        ));
+    }
+}
+
+async fn check_following(
+    cache: &Cache,
+    schema: &Schema,
+    report: &mut Report,
+) -> Result<(), DbError> {
+    let (database, postgres) = (&cache.control, cache.config().postgres.clone());
+    let role = postgres.replication_url.as_ref().and_then(|url| url.parameters.get_user());
+    let missing = publication::missing_prerequisites(database, role).await?;
+    report.expect("wal_level and the role allow following the WAL", &missing);
+    report
+        .expect("no commit will wait for the proxy", publication::standby_hazard(database).await?);
+    let refusal = publication::rehearse(database, schema, &postgres.publication).await?.err();
+    report.expect("the mapped tables are published, or the role may publish them", refusal);
+    if missing.is_empty() {
+        let failure = Opening::connect(&postgres).await.err().map(|error| {
+            format!(
+                "{error:#}\nCheck pg_hba.conf and max_wal_senders. Behind a pooler, set \
+                 `postgres.replication_url`."
+            )
+        });
+        report.expect("a replication connection opens", failure);
+    }
+    check_slots(cache, report).await
+}
+
+async fn check_slots(cache: &Cache, report: &mut Report) -> Result<(), DbError> {
+    let sql = "SELECT current_setting('max_replication_slots')::int8, count(*)
+               FROM pg_replication_slots WHERE NOT (temporary AND slot_name ^@ 'throughline_')";
+    for slots in cache.control.query(Statement::new(sql, Vec::new())).await? {
+        let (most, taken) = (slots.integer(0).unwrap_or(0), slots.integer(1).unwrap_or(0));
+        let fix = format!(
+            "Fix, then restart Postgres:\n    ALTER SYSTEM SET max_replication_slots = {};",
+            taken + SLOTS_WANTED
+        );
+        match most - taken {
+            SLOTS_WANTED.. => report.ok("there are free replication slots"),
+            1 => report.warn(format!(
+                "only one replication slot is free, so each deploy empties the cache. {fix}"
+            )),
+            _ => report.fault(format!("no replication slot is free. {fix}")),
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,113 @@
+use std::time::Duration;
+
+use super::Report;
+use crate::cache::Cache;
+use crate::cache::links::Links;
+use crate::cache::ownership;
+use crate::cache::record::Record;
+use crate::redis::rules::RulesWatch;
+use crate::redis::{Link, RedisError};
+
+/// Scripts with flags, which the cache depends on, arrived in this version.
+const OLDEST_MAJOR_VERSION: u32 = 7;
+
+pub async fn check(cache: &Cache, report: &mut Report) -> Result<(), RedisError> {
+    let link = cache.endpoint.own_link(cache.endpoint.timeout).await?;
+    let info = link.call(&["INFO"]).await?;
+    if !check_server(info.text().unwrap_or_default(), report) {
+        return Ok(());
+    }
+    let rules = RulesWatch::new(cache.endpoint.clone());
+    rules.refresh(true).await?;
+    if rules.current().as_ref().is_some_and(|rules| !rules.lists_users()) {
+        report.warn(
+            "Redis refuses ACL LIST, so only clients with the proxy's own login can use mapped \
+             keys. If others must, grant the proxy's user +acl|list",
+        );
+    }
+    if cache.config().maps.is_empty() {
+        return Ok(());
+    }
+    let links = Links::open(&cache.endpoint, cache.names.clone(), Duration::ZERO, |_| {}).await?;
+    Record::read(&links.scripts, &cache.names).await?;
+    report.expect("the proxy's Redis user may keep the cache", denied_writes(cache, &link).await?);
+    let schema = cache.schema();
+    if schema.maps().next().is_some() {
+        let foreign = cache.foreign_keys(&links, &schema).await?;
+        report
+            .expect("no map matches someone else's keys", foreign.iter().map(ownership::complaint));
+    }
+    Ok(())
+}
+
+pub fn advice(error: &RedisError) -> &'static str {
+    if error.is_denial() {
+        "Check the login in `redis.url`, and that user's ACL."
+    } else {
+        "Check `redis.url`, and that the server is up."
+    }
+}
+
+/// Returns whether this server can hold a cache at all.
+fn check_server(info: &str, report: &mut Report) -> bool {
+    let field = |name: &str| {
+        let value = info.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+        value.unwrap_or_default()
+    };
+    let version = field("redis_version");
+    let major = version.split('.').next().and_then(|major| major.parse::<u32>().ok());
+    let fault = if major.is_some_and(|major| major < OLDEST_MAJOR_VERSION) {
+        Some(format!("Redis is version {version}; upgrade it to {OLDEST_MAJOR_VERSION}.0 or later"))
+    } else if field("cluster_enabled") == "1" {
+        Some(
+            "`redis.url` leads to one node of a Redis Cluster; use a standalone server or Sentinel"
+                .into(),
+        )
+    } else if field("role") == "slave" {
+        Some("`redis.url` leads to a replica; point it at the primary".into())
+    } else {
+        None
+    };
+    report.expect(&format!("Redis {version} accepts the proxy"), &fault);
+
+    let fix = "Fix:\n    CONFIG SET maxmemory-policy volatile-lru";
+    match (field("maxmemory"), field("maxmemory_policy")) {
+        ("0" | "", _) => report.ok("Redis has no maxmemory, so only cache_ttl bounds the copies"),
+        (_, "noeviction") => report.warn(format!(
+            "maxmemory-policy is noeviction, so copies can fill Redis until it refuses the \
+             application's own writes. {fix}"
+        )),
+        (_, policy) if policy.starts_with("allkeys") => report.warn(format!(
+            "maxmemory-policy is {policy}, so Redis may evict the proxy's own records. That empties \
+             the cache, and a write under way is then bounded only by max_staleness. {fix}"
+        )),
+        (_, policy) => report.ok(format!("maxmemory-policy {policy} spares the proxy's own records")),
+    }
+    fault.is_none()
+}
+
+/// Asks Redis about the writes that the scripts make, where it lets this user ask.
+async fn denied_writes(cache: &Cache, link: &Link) -> Result<Vec<String>, RedisError> {
+    let (names, config) = (&cache.names, cache.config().clone());
+    let user = config.redis.url.username.as_deref().unwrap_or("default");
+    let mut commands = vec![
+        vec!["HSET", &names.guards, "field", "value"],
+        vec!["PUBLISH", &names.channel, "message"],
+    ];
+    for map in &config.maps {
+        commands.extend([vec!["SET", &map.key, "value"], vec!["UNLINK", &map.key]]);
+    }
+    let mut denied = Vec::new();
+    for command in commands {
+        match link.call(&[&["ACL", "DRYRUN", user], &command[..]].concat()).await {
+            Ok(verdict) if verdict.text() == Some("OK") => {}
+            Ok(_) => denied.push(format!(
+                "Redis user {user} may not run {} on {}; widen its rules with ACL SETUSER",
+                command[0], command[1]
+            )),
+            Err(RedisError::Refused(_)) => break,
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(denied)
+}
