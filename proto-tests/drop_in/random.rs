@@ -51,7 +51,7 @@ const WORDS: &[(&str, &str)] = &[
 
 const COMMANDS: &str = "
     GET $any; GET $s; MGET $any $any $any; STRLEN $row; GETRANGE $row $integer $integer
-    SUBSTR $s $integer $integer; LCS $s $any; LCS $s $s LEN; EXISTS $any $any; TOUCH $row
+    SUBSTR $s $integer $integer; LCS $s $row; LCS $s $s LEN; EXISTS $any $any; TOUCH $row
     LCS $s $s IDX MINMATCHLEN $integer WITHMATCHLEN; TYPE $any
     SET $s $value $if $life; SET $s $value $if $life; SET $s $value; SETNX $s $value
     SETEX $s 0 $value; GETSET $s $value; GETDEL $row; GETEX $row $life; APPEND $s $value

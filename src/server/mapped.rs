@@ -72,7 +72,7 @@ impl Context {
         }
         let keys = &wanted[known..];
         if keys.is_empty() && !odd && args.bytes().len() <= MAX_SHARED_COMMAND {
-            return Fast::Forward { writes: !info.read_only };
+            return Fast::Forward { writes: info.writes };
         }
         let Some(op) =
             info.op.filter(|op| !odd && !unmapped && !keys.is_empty() && op.arity_fits(args.len()))
