@@ -31,7 +31,8 @@ pub struct Deployment {
 
 impl Lab {
     pub async fn start(options: Options) -> Self {
-        let settings = ["fsync = on", "shared_buffers = 512MB", "max_wal_size = 4GB"];
+        let settings =
+            ["fsync = on", "shared_buffers = 512MB", "min_wal_size = 1GB", "max_wal_size = 4GB"];
         let mut postgres = Postgres::start_with(&settings).await;
         // The tests' small WAL segments would slow every commit.
         postgres.stop().await;
