@@ -35,11 +35,18 @@ pub struct Follower {
     cache: Arc<Cache>,
     name: String,
     leading: AtomicBool,
+    /// Its last replication connection failed to open.
+    shut_out: AtomicBool,
 }
 
 impl Follower {
     pub fn new(cache: Arc<Cache>) -> Self {
-        Self { cache, name: new_token(), leading: AtomicBool::new(false) }
+        Self {
+            cache,
+            name: new_token(),
+            leading: AtomicBool::new(false),
+            shut_out: AtomicBool::new(false),
+        }
     }
 
     pub fn is_leading(&self) -> bool {
@@ -126,7 +133,10 @@ impl Follower {
             return Ok((None, inherited));
         }
         self.prepare_postgres().await?;
-        let postgres = self.cache.config().postgres.clone();
+        if self.shut_out.load(Relaxed) {
+            // Before the lease, which it would keep from a proxy that can connect.
+            self.connect().await?;
+        }
         if let Some(slot) =
             record.slot.as_ref().filter(|_| record.handing_over && record.has_leader())
         {
@@ -136,15 +146,14 @@ impl Follower {
             {
                 bail!(Deposed);
             }
-            let stream = Opening::connect(&postgres).await?.copy_slot(slot).await?;
+            let stream = self.connect().await?.copy_slot(slot).await?;
             let inherited = lease.succeed(predecessor).await?;
             self.leading.store(true, Relaxed);
             return Ok((Some(stream), inherited));
         }
         lease.renew().await?;
         self.leading.store(true, Relaxed);
-        let open =
-            async { Opening::connect(&postgres).await?.create_slot(record.slot.as_deref()).await };
+        let open = async { self.connect().await?.create_slot(record.slot.as_deref()).await };
         let mut open = std::pin::pin!(open);
         loop {
             if let Ok(stream) =
@@ -159,6 +168,13 @@ impl Follower {
             lease.renew().await?;
             term::refuse_to_be_a_standby(&self.cache).await?;
         }
+    }
+
+    async fn connect(&self) -> anyhow::Result<Opening> {
+        let postgres = self.cache.config().postgres.clone();
+        let opening = Opening::connect(&postgres).await;
+        self.shut_out.store(opening.is_err(), Relaxed);
+        opening
     }
 
     /// A proxy that cannot follow does not stand, so that one that can may.

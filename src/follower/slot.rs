@@ -7,7 +7,7 @@ use tokio::time::timeout;
 use crate::cache::scripts::new_token;
 use crate::config::PostgresConfig;
 use crate::postgres::TEXT_FORM;
-use crate::postgres::connect::replication_configs;
+use crate::postgres::connect::{open_replication, replication_configs};
 
 const SLOT_PREFIX: &str = "throughline_";
 /// Rows can be large, and the server holds what is not taken.
@@ -44,9 +44,8 @@ impl Opening {
         let options: String = settings.map(|(name, value)| format!(" -c {name}={value}")).collect();
         let options = config.options.take().unwrap_or_default() + &options;
         let config = config.with_options(options).with_buffer_size(BUFFERED_EVENTS);
-        let mut client = ReplicationClient::connect_gated(config).await?;
-        let rows = client.simple_query("SELECT 1 WHERE pg_is_in_recovery()").await?;
-        ensure!(rows.is_empty(), "the server is a standby");
+        let (client, is_standby) = open_replication(config).await?;
+        ensure!(!is_standby, "the server is a standby");
         Ok(Self(Stream { client, slot }))
     }
 

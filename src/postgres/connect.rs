@@ -1,9 +1,13 @@
 //! Turns one URL into the settings of both Postgres clients, so that they reach it alike.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use pgwire_replication::{ReplicationConfig, TlsConfig};
+use parking_lot::Mutex;
+use pgwire_replication::{PgWireError, ReplicationClient, ReplicationConfig, TlsConfig};
+use tokio_postgres::Socket;
 use tokio_postgres::config::{Host, SslMode as Negotiation};
+use tokio_postgres::tls::MakeTlsConnect;
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use crate::config::{ConfigError, PostgresUrl, SslMode};
@@ -41,6 +45,34 @@ pub fn client_config(
         SslMode::Require | SslMode::VerifyCa | SslMode::VerifyFull => Negotiation::Require,
     });
     Ok((config, MakeRustlsConnect::new(tls_config(url)?)))
+}
+
+/// Makes each connection with the certificates that were read last.
+#[derive(Clone)]
+pub struct ReloadableTls {
+    url: Arc<PostgresUrl>,
+    current: Arc<Mutex<MakeRustlsConnect>>,
+}
+
+impl ReloadableTls {
+    pub fn new(url: &PostgresUrl, current: MakeRustlsConnect) -> Self {
+        Self { url: Arc::new(url.clone()), current: Arc::new(Mutex::new(current)) }
+    }
+
+    pub fn reload(&self) -> Result<(), ConfigError> {
+        *self.current.lock() = MakeRustlsConnect::new(tls_config(&self.url)?);
+        Ok(())
+    }
+}
+
+impl MakeTlsConnect<Socket> for ReloadableTls {
+    type Stream = <MakeRustlsConnect as MakeTlsConnect<Socket>>::Stream;
+    type TlsConnect = <MakeRustlsConnect as MakeTlsConnect<Socket>>::TlsConnect;
+    type Error = <MakeRustlsConnect as MakeTlsConnect<Socket>>::Error;
+
+    fn make_tls_connect(&mut self, host: &str) -> Result<Self::TlsConnect, Self::Error> {
+        MakeTlsConnect::<Socket>::make_tls_connect(&mut *self.current.lock(), host)
+    }
 }
 
 fn tls_config(url: &PostgresUrl) -> Result<rustls::ClientConfig, ConfigError> {
@@ -82,6 +114,33 @@ pub fn replication_configs(url: &PostgresUrl) -> Result<Vec<ReplicationConfig>, 
             .with_application_name(APPLICATION_NAME)
     };
     Ok(parameters.get_hosts().iter().enumerate().map(for_host).collect())
+}
+
+/// Opens a replication connection that does not stream yet, and returns whether its server is a standby.
+pub async fn open_replication(
+    mut config: ReplicationConfig,
+) -> Result<(ReplicationClient, bool), PgWireError> {
+    let open = async |config| {
+        let mut client = ReplicationClient::connect_gated(config).await?;
+        let is_standby =
+            !client.simple_query("SELECT 1 WHERE pg_is_in_recovery()").await?.is_empty();
+        Ok::<_, PgWireError>((client, is_standby))
+    };
+    match open(config.clone()).await {
+        // pgwire-replication 0.5 checks the name even in this mode, where any name should do. So
+        // ask for one that the certificate has; its chain is verified again.
+        Err(error) if config.tls.mode == SslMode::VerifyCa => {
+            config.tls.sni_hostname = Some(presented_name(&error.to_string()).ok_or(error)?);
+            open(config).await
+        }
+        opened => opened,
+    }
+}
+
+/// Finds a name in rustls's `only valid for DnsName("a") or IpAddress(10.0.0.1)`.
+fn presented_name(error: &str) -> Option<String> {
+    let name = error.split_once("only valid for ")?.1.split(['(', ')']).nth(1)?;
+    Some(name.trim_matches('"').replace('*', "any"))
 }
 
 fn replication_tls(url: &PostgresUrl, host: &str) -> TlsConfig {

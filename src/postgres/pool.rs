@@ -26,6 +26,7 @@ pub const TEXT_FORM: [(&str, &str); 6] = [
 #[derive(Clone)]
 pub struct Database {
     pool: Pool,
+    pub tls: connect::ReloadableTls,
     /// Behind a pooler, each transaction must bring its own settings.
     local_settings: Option<String>,
     pub timeout: Duration,
@@ -38,7 +39,8 @@ impl Database {
         size: usize,
     ) -> Result<Self, ConfigError> {
         let (client, tls) = connect::client_config(url)?;
-        let mut pool = Pool::builder(Manager::new(client, tls)).max_size(size);
+        let tls = connect::ReloadableTls::new(url, tls);
+        let mut pool = Pool::builder(Manager::new(client, tls.clone())).max_size(size);
         let settings = settings(config);
         if !config.pooler {
             let settings = settings.clone();
@@ -52,6 +54,7 @@ impl Database {
         let pool = pool.build().map_err(|error| ConfigError::new(error.to_string()))?;
         Ok(Self {
             pool,
+            tls,
             local_settings: config.pooler.then_some(settings),
             timeout: config.timeout,
         })

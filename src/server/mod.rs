@@ -8,6 +8,7 @@ mod mapped;
 mod multi;
 mod own;
 mod pipeline;
+mod reload;
 mod requests;
 mod session;
 mod split;
@@ -19,7 +20,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use anyhow::Context;
 use tokio::io::AsyncWriteExt;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
@@ -29,8 +29,7 @@ use self::client::Client;
 use crate::cache::Cache;
 use crate::config::{Config, ConfigError, Mode, Topology};
 use crate::follower::Follower;
-use crate::net::{Accepted, Dialer, Listener};
-use crate::postgres::catalog::Catalog;
+use crate::net::{Accepted, Listener};
 use crate::redis::Lanes;
 use crate::redis::rules::RulesWatch;
 
@@ -119,29 +118,6 @@ impl Server {
                 }
             }
         }
-    }
-
-    /// Switches to the maps and certificates of `config`, or to nothing of it.
-    pub async fn reload(&self, config: Config) -> anyhow::Result<()> {
-        let cache = &self.shared.cache;
-        let candidate = Config { maps: config.maps, ..self.shared.config.clone() };
-        let dialer = Dialer::new(&config.redis)?;
-        if !candidate.maps.is_empty() {
-            let bind = async {
-                Catalog::read(&cache.control, &candidate)
-                    .await?
-                    .bind(&cache.control, &candidate)
-                    .await
-            };
-            let schema = Arc::new(bind.await.context("Postgres")?);
-            startup::refuse(schema.faults().map(str::to_owned).collect())?;
-            startup::refuse(startup::claim_keys(cache, &schema).await.context("Redis")?)?;
-        }
-        self.listener.reload_tls(config.tls.as_ref())?;
-        cache.endpoint.set_dialer(dialer);
-        // Should this fail, the cache binds the new maps as soon as Postgres answers.
-        let _ = cache.replace_maps(&candidate).await;
-        Ok(())
     }
 
     /// Answers the commands under way, and hands the follower's work over.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use metrics::{counter, gauge};
+use metrics::{counter, gauge, histogram};
 
 use super::Shared;
 use crate::cache::trust::Distrust;
@@ -72,6 +72,7 @@ pub fn info(shared: &Shared) -> String {
 /// Keeps the gauges current, and logs each change of trust.
 pub async fn report(shared: Arc<Shared>) {
     counter!("throughline_purges_total").increment(0);
+    let _ = histogram!("throughline_load_duration_seconds");
     for backend in ["redis", "postgres"] {
         counter!("throughline_errors_total", "backend" => backend).increment(0);
     }

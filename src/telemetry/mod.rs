@@ -9,7 +9,7 @@ pub use http::serve_http;
 use metrics_exporter_prometheus::PrometheusBuilder;
 pub use metrics_exporter_prometheus::PrometheusHandle;
 use tracing::Level;
-use tracing_subscriber::filter::Targets;
+use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
 use crate::config::{LogConfig, LogFormat};
@@ -26,6 +26,8 @@ pub fn init_logs(config: &LogConfig) {
     // Libraries stay at `warn`: below it, tokio-postgres logs the values in each query.
     let filter = Targets::new()
         .with_default(config.level.min(Level::WARN))
+        // The follower reports each of its errors, once.
+        .with_target("pgwire_replication", LevelFilter::OFF)
         .with_target(env!("CARGO_CRATE_NAME"), config.level);
     let lines = tracing_subscriber::fmt::layer()
         .with_writer(std::io::stderr)
