@@ -7,4 +7,5 @@ mod consistency;
 mod drop_in;
 mod following;
 mod harness_checks;
+mod operations;
 mod rows;

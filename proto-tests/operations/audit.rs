@@ -1,0 +1,99 @@
+//! `throughline audit`
+
+use serde_json::Value;
+
+use crate::harness::{Direction, ProxyConfig, Relay, Stack, USER_MAPS, USERS};
+
+/// For the audit only, which waits this long before its second look at a key.
+fn hasty(config: ProxyConfig) -> ProxyConfig {
+    config.set("changes.max_staleness", "50ms")
+}
+
+async fn audit(config: &ProxyConfig, code: i32) -> Value {
+    let finished = config.clone().arg("--json").run("audit").await;
+    assert_eq!(finished.code, Some(code), "{}", finished.output());
+    serde_json::from_str(&finished.stdout).unwrap()
+}
+
+fn mismatched_keys(result: &Value) -> Vec<&str> {
+    result["mismatches"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|found| found["key"].as_str().unwrap())
+        .collect()
+}
+
+#[tokio::test]
+async fn it_finds_and_repairs_each_kind_of_mismatch_and_prints_no_value() {
+    let stack = Stack::start(USERS).await;
+    let config = stack.proxy(USER_MAPS).set("changes.source", "proxy-only");
+    let proxy = config.start().await;
+    for read in ["MGET name:1 name:2 name:3 name:4 name:5", "HGETALL user:1", "HGETALL user:3"] {
+        assert!(!proxy.call(read).await.is_error());
+    }
+    let config = hasty(config);
+    assert_eq!(audit(&config, 0).await["checked"], 7);
+
+    let unseen = "UPDATE users SET name = 'private' WHERE id = 1; DELETE FROM users WHERE id = 2;
+                  INSERT INTO users (id, name) VALUES (4, 'private')";
+    stack.sql.execute(unseen).await;
+    assert_eq!(stack.redis.client().await.call("SET user:3 private").await, "OK");
+    let wrong = ["name:1", "name:2", "name:4", "user:1", "user:3"];
+    assert_eq!(mismatched_keys(&audit(&config, 1).await), wrong);
+    let text = config.run("audit").await;
+    text.assert_mentions("name:4 is cached as absent");
+    assert!(!text.output().contains("private") && !text.output().contains("ada"));
+
+    assert_eq!(mismatched_keys(&audit(&config.clone().arg("--repair"), 1).await), wrong);
+    assert_eq!(audit(&config, 0).await["checked"], 2);
+    assert_eq!(proxy.call("MGET name:1 name:4").await.texts(), ["private", "private"]);
+}
+
+#[tokio::test]
+async fn a_write_between_its_two_reads_is_no_mismatch_even_twice_over() {
+    let stack = Stack::start(USERS).await;
+    let proxy = stack.proxy(USER_MAPS).start().await;
+    assert_eq!(proxy.call("GET name:1").await, "ada");
+    let relay = Relay::to(stack.postgres.address()).await;
+    // As a pooler's client, the audit sends the text of each load, where the relay can see it.
+    let config = hasty(stack.proxy(USER_MAPS)).postgres_via(&relay).set("postgres.pooler", true);
+    let hold_load = || relay.hold(Direction::ToServer, "throughline load");
+    let first = hold_load();
+    let overtake_both_looks = async {
+        first.reached().await;
+        assert_eq!(proxy.call("SET name:1 one").await, "OK");
+        assert_eq!(proxy.call("GET name:1").await, "one");
+        let second = hold_load();
+        first.release();
+        second.reached().await;
+        assert_eq!(proxy.call("SET name:1 two").await, "OK");
+    };
+    let (result, ()) = tokio::join!(audit(&config, 0), overtake_both_looks);
+    assert_eq!(result["checked"], 1);
+}
+
+#[tokio::test]
+async fn it_samples_and_never_repairs_keys_that_are_not_the_proxys() {
+    let rows = "INSERT INTO users (id, name) SELECT n, 'x' FROM generate_series(4, 1000) n";
+    let stack = Stack::start(&format!("{USERS}{rows}")).await;
+    let config = hasty(stack.proxy(USER_MAPS));
+    let mut redis = stack.redis.client().await;
+    assert_eq!(redis.call("SET name:1 not-ours").await, "OK");
+    assert_eq!(audit(&config.clone().arg("--repair"), 0).await["checked"], 0);
+    assert_eq!(redis.call("GETDEL name:1").await, "not-ours");
+
+    let proxy = stack.proxy(USER_MAPS).start().await;
+    let keys: String = (1..=1000).map(|id| format!(" name:{id}")).collect();
+    assert_eq!(proxy.call(&format!("MGET{keys}")).await.items.len(), 1000);
+    assert_eq!(audit(&config, 0).await["checked"], 1000);
+    let sampled = audit(&config.arg("--sample=50"), 0).await["checked"].as_u64().unwrap();
+    assert!((300..700).contains(&sampled), "{sampled}");
+}
+
+#[tokio::test]
+async fn a_server_that_is_down_is_not_a_mismatch() {
+    let mut stack = Stack::start(USERS).await;
+    stack.redis.stop();
+    assert_eq!(stack.proxy(USER_MAPS).run("audit").await.code, Some(2));
+}
