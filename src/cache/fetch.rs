@@ -52,6 +52,8 @@ struct Fetch<'a> {
     keys: &'a [Key],
     epoch: Option<Arc<Epoch>>,
     atomic: bool,
+    /// Set once a standby's answer has had to be discarded.
+    from_primary: bool,
     started: Instant,
     reads: Vec<Option<Read>>,
 }
@@ -66,7 +68,8 @@ impl Cache {
     ) -> Vec<Read> {
         let epoch = epoch.filter(|_| keys.len() <= MAX_KEYS);
         let (started, reads) = (Instant::now(), vec![None; keys.len()]);
-        let mut fetch = Fetch { cache: self, keys: &keys, epoch, atomic, started, reads };
+        let mut fetch =
+            Fetch { cache: self, keys: &keys, epoch, atomic, from_primary: false, started, reads };
         let mut open: Vec<_> = (0..keys.len()).collect();
         let mut pause = Duration::from_millis(1);
         loop {
@@ -164,14 +167,20 @@ impl<'a> Fetch<'a> {
         misses.sort_by_key(map_of);
         let atomic = self.atomic;
         let parts: Vec<_> = misses.chunk_by(|a, b| atomic || map_of(a) == map_of(b)).collect();
+        let standby = self.cache.standby_loader.as_ref().filter(|loader| {
+            !self.from_primary
+                && loader.may_use_standby()
+                && misses.iter().all(|miss| miss.token.is_some())
+        });
         let load = |part: &&[Miss]| {
-            self.cache.loader.load(part.iter().map(|m| keys[m.place].clone()).collect())
+            let keys = part.iter().map(|m| keys[m.place].clone()).collect();
+            self.cache.load_current(standby.unwrap_or(&self.cache.loader), keys, atomic)
         };
         let results = join_all(parts.iter().map(load)).await;
 
         let mut fillings = Vec::new();
         for (part, result) in parts.iter().zip(results) {
-            let mut result = result.map(Vec::into_iter).map_err(|error| self.cache.failure(error));
+            let mut result = result.map(Vec::into_iter);
             for miss in *part {
                 let key = &keys[miss.place];
                 let copy = result.as_mut().map_err(|failure| failure.clone()).map(|rows| {
@@ -191,7 +200,13 @@ impl<'a> Fetch<'a> {
                 }
             }
         }
-        if self.fill(&misses, fillings).await < misses.len() && sabotage::holds("reader-wait") {
+        let all_stored = self.fill(&misses, fillings).await == misses.len();
+        let all_read = || misses.iter().all(|miss| matches!(self.reads[miss.place], Some(Ok(_))));
+        if !all_stored && standby.is_some() && all_read() {
+            // A write is under way, and a standby can show it before the primary does.
+            self.from_primary = true;
+            misses.iter().for_each(|miss| self.reads[miss.place] = None);
+        } else if !all_stored && sabotage::holds("reader-wait") {
             // What was read may be newer than what a leased read elsewhere can still return.
             self.cache.outlast_read_leases(Instant::now()).await;
         }

@@ -20,7 +20,8 @@ pub struct Census {
 impl Cache {
     pub async fn census(&self) -> Result<Census, Failure> {
         let (links, names) = (self.trust.links()?, &self.names);
-        let reply = links.run(names.call(&CENSUS).key(&names.owned).arg(&names.prefix)).await?;
+        let mut call = super::behind::queue::call(names, &CENSUS);
+        let reply = links.run(call.key(&names.owned).arg(&names.prefix)).await?;
         let number = |nth: usize| reply.items().get(nth).and_then(Frame::integer).unwrap_or(0);
         let random = reply.items().get(2).and_then(Frame::bytes).cloned();
         Ok(Census { own: number(0), others: number(1), random })

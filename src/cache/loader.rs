@@ -9,6 +9,7 @@ use foldhash::HashMap;
 use metrics::{Histogram, counter, histogram};
 use smallvec::SmallVec;
 
+use super::standby::Standby;
 use crate::batch::{Batcher, Work};
 use crate::mapping::map::{Key, Map};
 use crate::mapping::ops::Value;
@@ -30,13 +31,19 @@ pub struct Loaded {
 
 pub struct Loader {
     database: Database,
+    pub standby: Option<Arc<Standby>>,
     /// A queue for each set of maps, so that one locked table holds up only its own readers.
     queues: DashMap<SmallVec<[u64; 2]>, Batcher<Load>, foldhash::fast::RandomState>,
 }
 
 impl Loader {
-    pub fn new(database: Database) -> Self {
-        Self { database, queues: DashMap::default() }
+    pub fn new(database: Database, standby: Option<Database>) -> Self {
+        let standby = standby.map(|standby| Arc::new(Standby::new(standby)));
+        Self { database, standby, queues: DashMap::default() }
+    }
+
+    pub fn may_use_standby(&self) -> bool {
+        self.standby.as_ref().is_some_and(|standby| !standby.is_resting())
     }
 
     /// Reads all the keys from one snapshot, taken after this call.
@@ -56,7 +63,8 @@ impl Loader {
                     self.queues.clear();
                 }
                 let latency = histogram!("throughline_load_duration_seconds");
-                let load = || Batcher::new(Load { database: self.database.clone(), latency });
+                let (database, standby) = (self.database.clone(), self.standby.clone());
+                let load = || Batcher::new(Load { database, standby, latency });
                 self.queues.entry(maps).or_insert_with(load).submit(keys, weight)
             }
         };
@@ -69,6 +77,7 @@ impl Loader {
 
 struct Load {
     database: Database,
+    standby: Option<Arc<Standby>>,
     latency: Histogram,
 }
 
@@ -135,9 +144,17 @@ impl Load {
             )
         };
         let deadline = tokio::time::Instant::now() + self.database.timeout;
-        let select =
-            || self.database.snapshot(selections.iter().map(statement).collect(), deadline);
-        let results = match select().await {
+        let statements = || selections.iter().map(statement).collect();
+        let select = || self.database.snapshot(statements(), deadline);
+        let from_standby = match self.standby.as_ref().filter(|standby| !standby.is_resting()) {
+            Some(standby) => standby.snapshot(&self.database, statements()).await,
+            None => None,
+        };
+        let first_try = match from_standby {
+            Some(results) => Ok(results),
+            None => select().await,
+        };
+        let results = match first_try {
             // A pooled connection may have died unnoticed, and a read is safe to repeat.
             Err(error) if error.spoils_connection() && tokio::time::Instant::now() < deadline => {
                 select().await?

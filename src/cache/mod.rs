@@ -1,6 +1,7 @@
 //! The cache protocol: reads, writes, and the trust that both depend on.
 
 mod barrier;
+pub mod behind;
 mod binding;
 mod copies;
 mod entry;
@@ -16,6 +17,7 @@ pub mod ownership;
 mod read;
 pub mod record;
 pub mod scripts;
+mod standby;
 mod tracking;
 pub mod trust;
 mod watcher;
@@ -84,8 +86,11 @@ pub struct Cache {
     claimed: DashSet<String>,
     purge_existing_keys: bool,
     loader: loader::Loader,
+    /// Prefers `replica_url`.
+    standby_loader: Option<loader::Loader>,
     loading: fetch::Loading,
     writes: write::Queue,
+    behind: behind::Behind,
     write_latency: Histogram,
     heartbeats: Batcher<heartbeat::Beat>,
     tracking: tracking::Tracking,
@@ -97,6 +102,8 @@ impl Cache {
         let postgres = &config.postgres;
         let database = Database::new(postgres, &postgres.url, postgres.pool_size)?;
         let control = Database::new(postgres, &postgres.url, CONTROL_CONNECTIONS)?;
+        let standby = |url| Database::new(postgres, url, postgres.pool_size);
+        let standby = postgres.replica_url.as_ref().map(standby).transpose()?;
         let trust = Arc::<Trust>::default();
         Ok(Arc::new(Self {
             endpoint: Arc::new(Endpoint::new(&config.redis)?),
@@ -110,9 +117,12 @@ impl Cache {
             maps_changed: Notify::new(),
             claimed: DashSet::new(),
             purge_existing_keys,
-            loader: loader::Loader::new(database.clone()),
+            loader: loader::Loader::new(database.clone(), None),
+            standby_loader: standby
+                .map(|standby| loader::Loader::new(database.clone(), Some(standby))),
             loading: fetch::Loading::default(),
             writes: write::Queue::default(),
+            behind: behind::Behind::new(&trust, &config),
             write_latency: histogram!("throughline_write_duration_seconds"),
             heartbeats: Batcher::new(heartbeat::Beat {
                 trust: trust.clone(),
@@ -131,6 +141,7 @@ impl Cache {
         tokio::spawn(watcher::Watcher::run(self.clone()));
         tokio::spawn(self.clone().keep_bound());
         tokio::spawn(write::Queue::dispatch(self.clone()));
+        tokio::spawn(behind::Drainer::run(self.clone()));
         tokio::spawn(tracking::Tracking::run(self.clone()));
     }
 
@@ -155,11 +166,15 @@ impl Cache {
         })
     }
 
-    /// Reads the rows themselves, from one snapshot, and leaves the cache alone.
+    /// Reads the rows themselves and their pending writes, at one instant, and leaves the cache alone.
     pub async fn load(&self, keys: Vec<Key>) -> Result<Vec<Loaded>, Failure> {
-        let loaded = self.loader.load(keys).await.map_err(|error| self.failure(error))?;
+        let loaded = self.load_current(&self.loader, keys, true).await?;
         self.outlast_read_leases(Instant::now()).await;
         Ok(loaded)
+    }
+
+    pub fn standby(&self) -> Option<&Database> {
+        Some(&self.standby_loader.as_ref()?.standby.as_ref()?.database)
     }
 
     /// Returns once no proxy can still answer under a read lease taken before `since`.

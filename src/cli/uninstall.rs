@@ -7,6 +7,7 @@ use anyhow::{Context, ensure};
 
 use super::ConfigFile;
 use crate::cache::Cache;
+use crate::cache::behind::queue::{self, Backlog};
 use crate::cache::ownership::KeyScan;
 use crate::cache::record::Record;
 use crate::postgres::publication;
@@ -33,6 +34,13 @@ async fn uninstall(cache: Arc<Cache>) -> anyhow::Result<()> {
         "{running} proxies are still running, and would put everything back; stop them first"
     );
 
+    let Backlog { pending, rejected, .. } = Backlog::read(&link, names).await?;
+    ensure!(
+        pending == 0,
+        "{pending} keys have writes that are not in Postgres yet; start a proxy with their \
+         write-behind maps, run TL.WAIT, and stop it again"
+    );
+
     let schema = cache.rebind().await.context("Postgres")?;
     schema
         .faults()
@@ -44,6 +52,11 @@ async fn uninstall(cache: Arc<Cache>) -> anyhow::Result<()> {
     let (mut scan, mut deleted) = (KeyScan::new(schema.clone(), ours.cloned().collect()), 0);
     while !scan.is_done() {
         deleted += scan.delete_page(&link, &names.prefix).await?;
+    }
+    let [state, _, order, tickets, kept] = queue::keys(names);
+    link.call(&["UNLINK", &state, &order, &tickets]).await?;
+    if rejected > 0 {
+        println!("Left {rejected} writes that Postgres rejected in the Redis hash {kept}.");
     }
     link.call(&["UNLINK", &names.guards, &names.absent, &names.owned]).await?;
     println!("Removed {deleted} cached keys and the proxy's records from Redis.");

@@ -95,6 +95,8 @@ pub struct Limits {
     pub max_bulk: usize,
     pub max_request_buffer: usize,
     pub max_reply_buffer: usize,
+    /// How many keys the write-behind queue may hold.
+    pub max_backlog: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

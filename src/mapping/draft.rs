@@ -82,6 +82,16 @@ impl<'a> Draft<'a> {
         step.keys.iter().map(slot_of).collect()
     }
 
+    /// The same for a key whose row is changed without a command.
+    pub fn expect_change(&mut self, key: &Key) -> usize {
+        let slot = self.slot_of(key);
+        self.affect(key.clone(), Some(slot));
+        if self.has_other_maps(&key.map.lookup) {
+            self.affect_keys_of(slot, &self.key_as_row(slot));
+        }
+        slot
+    }
+
     /// Whether pending changes must reach Postgres before a command can use these slots.
     pub fn must_flush_for(&self, slots: &[usize]) -> bool {
         // Two lookups of one table may have found the same row.
@@ -148,7 +158,7 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    fn change(&mut self, index: usize, change: RowChange, expired: bool) {
+    pub fn change(&mut self, index: usize, change: RowChange, expired: bool) {
         let lookup = self.slots[index].lookup.clone();
         if self.slots[index].pending.is_none() {
             self.changed.push(index);
@@ -253,7 +263,9 @@ impl<'a> Draft<'a> {
         {
             if let Some(key) = schema.key_of_row(dependent, row) {
                 let same_row = key.map.lookup.id == lookup.id && key.map.loads_rows();
-                self.affect(key, same_row.then_some(slot));
+                // A write-behind key may have a pending write, which the row does not show.
+                let decides = same_row && !key.map.writes_behind();
+                self.affect(key, decides.then_some(slot));
             }
         }
     }

@@ -94,6 +94,10 @@ impl Map {
         self.config.mode.writes_rows()
     }
 
+    pub fn writes_behind(&self) -> bool {
+        self.config.mode == Mode::WriteBehind
+    }
+
     pub fn deletes_rows(&self) -> bool {
         let mistaken = self.writes_rows() && !sabotage::holds("evict-only");
         self.config.on_del == OnDel::DeleteRow || mistaken

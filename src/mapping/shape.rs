@@ -115,6 +115,17 @@ impl Map {
         )
     }
 
+    /// The cells that `value` was made of.
+    pub fn cells_of(&self, value: &Value) -> Result<Assignments, String> {
+        match value {
+            Value::String(string) => self.cells_of_string(string),
+            Value::Hash(fields) => {
+                let present = fields.iter().map(|(name, cell)| (name.clone(), Some(cell.clone())));
+                self.cells_of_fields(&present.collect::<Vec<_>>())
+            }
+        }
+    }
+
     fn cells_of_string(&self, value: &Bytes) -> Result<Assignments, String> {
         match &self.layout {
             Layout::String(field) => Ok(vec![self.cell(*field, Some(value))?]),

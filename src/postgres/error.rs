@@ -42,6 +42,13 @@ impl DbError {
         self.in_class(&["42", "22", "0A", "3F"])
     }
 
+    /// Other values, or another row, might be accepted. A row policy's refusal has the code of a
+    /// missing privilege.
+    pub fn is_about_the_row(&self, table_has_policies: bool) -> bool {
+        let of_the_server = ["0A", "25", "28", "3D", "3F", "42", "53", "55", "57", "58", "XX"];
+        !self.in_class(&of_the_server) || table_has_policies && self.message.contains("row-level")
+    }
+
     /// The statement names something that is no longer there, or no longer of its type.
     pub fn suggests_ddl(&self) -> bool {
         self.in_class(&["42"])

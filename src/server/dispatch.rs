@@ -113,6 +113,9 @@ impl Client {
             Verdict::Refused(error) => self.refuse(&error),
             Verdict::Mapped(split) if self.multi.is_some() => self.queue_mapped(split).await,
             Verdict::Mapped(split) => return self.run_mapped(context, split).await,
+            Verdict::Plain if fits && self.would_empty_queue(context, info) => {
+                return self.run_sparing_queue(context, info, args).await;
+            }
             Verdict::Plain if self.multi.is_some() => self.queue_plain(Some(info), args).await,
             Verdict::Plain => return self.run_plain(context, info, args).await,
         }
@@ -163,7 +166,7 @@ impl Client {
         Ok(())
     }
 
-    async fn run_plain(
+    pub(super) async fn run_plain(
         &mut self,
         context: &Context,
         info: &CommandInfo,

@@ -86,12 +86,14 @@ impl Client {
         Ok(())
     }
 
-    /// A timeout of 0 is none; the wait never exceeds `max_staleness`.
+    /// A timeout of 0 is none. Once the queue is drained, the wait never exceeds `max_staleness`.
     async fn wait(&self, context: &Context, timeout_ms: u64) -> Result<(), String> {
         if context.user.is_none() {
             context.authorise_as(&[b"PING"])?;
         }
-        if self.shared.config.changes.source == Source::ProxyOnly {
+        let (cache, followed) =
+            (&self.shared.cache, self.shared.config.changes.source == Source::Wal);
+        if !followed && !cache.writes_behind() {
             return Err("ERR TL.WAIT needs source = \"wal\"; with \"proxy-only\", SQL writes are not followed".into());
         }
         if context.schema.routes.is_empty() {
@@ -99,7 +101,15 @@ impl Client {
         }
         let timeout =
             if timeout_ms == 0 { Duration::MAX } else { Duration::from_millis(timeout_ms) };
-        let waited = tokio::time::timeout(timeout, self.shared.cache.wait_for_changes()).await;
+        let started = std::time::Instant::now();
+        (tokio::time::timeout(timeout, cache.wait_for_queue()).await)
+            .map_err(|_| "ERR TL.WAIT timed out before the queued writes had reached Postgres")?
+            .map_err(|failure| failure.0.to_string())?;
+        if !followed {
+            return Ok(());
+        }
+        let left = timeout.saturating_sub(started.elapsed());
+        let waited = tokio::time::timeout(left, cache.wait_for_changes()).await;
         waited.map_err(|_| "ERR TL.WAIT timed out before the follower had caught up".into())
     }
 }

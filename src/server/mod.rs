@@ -3,6 +3,7 @@
 mod client;
 mod dispatch;
 mod extra;
+mod flush;
 mod hidden;
 mod mapped;
 mod multi;
@@ -67,9 +68,7 @@ pub struct Server {
 
 impl Server {
     pub async fn start(config: Config, purge_existing_keys: bool) -> anyhow::Result<Self> {
-        if let Some(map) =
-            config.maps.iter().find(|map| matches!(map.mode, Mode::Aside | Mode::WriteBehind))
-        {
+        if let Some(map) = config.maps.iter().find(|map| map.mode == Mode::Aside) {
             return Err(ConfigError::new(format!(
                 "{}: mode = \"{}\" is not supported",
                 map.origin, map.mode
@@ -127,7 +126,13 @@ impl Server {
         shared.stopping.store(true, Relaxed);
         shared.stop.cancel();
         clients.close();
-        let drained = async { tokio::join!(clients.wait(), follower) };
+        let answered = async {
+            clients.wait().await;
+            // What is left stays in Redis, for any other proxy or the next start.
+            let queue = shared.cache.wait_for_queue();
+            let _ = tokio::time::timeout(shared.config.postgres.timeout, queue).await;
+        };
+        let drained = async { tokio::join!(answered, follower) };
         if tokio::time::timeout(shared.config.shutdown_timeout, drained).await.is_err() {
             tracing::warn!(
                 clients = clients.len(),
@@ -159,6 +164,7 @@ async fn keep_house(shared: Arc<Shared>) {
         }
         shared.redis_answers.store(shared.rules.refresh(false).await.is_ok(), Relaxed);
         cache.database.close_idle(config.postgres.idle_timeout);
+        cache.standby().inspect(|standby| standby.close_idle(config.postgres.idle_timeout));
         cache.control.close_idle(config.postgres.idle_timeout);
         if lanes_checked.elapsed() > UNUSED_LANE_LIFE {
             lanes_checked = std::time::Instant::now();

@@ -30,6 +30,7 @@ impl Server {
         }
         cache.database.tls.reload()?;
         cache.control.tls.reload()?;
+        cache.standby().map(|standby| standby.tls.reload()).transpose()?;
         self.listener.reload_tls(config.tls.as_ref())?;
         cache.endpoint.set_dialer(dialer);
         if maps_differ {

@@ -75,6 +75,9 @@ pub async fn claim_keys(cache: &Cache, schema: &Arc<Schema>) -> Result<Vec<Strin
         return Ok(Vec::new());
     }
     let links = Links::open(&cache.endpoint, cache.names.clone(), Duration::ZERO, |_| {}).await?;
+    if let Some(fault) = crate::cache::behind::fault(&links, schema).await? {
+        return Ok(vec![format!("redis.url: {fault}")]);
+    }
     cache.claim_patterns(&links, schema).await
 }
 

@@ -51,6 +51,12 @@ pub fn info(shared: &Shared) -> String {
         line("heartbeat_age_ms", &lag.as_millis());
     }
     line("local_cache_bytes", &cache.trust.local_bytes());
+    if cache.writes_behind() {
+        let backlog = cache.backlog();
+        line("backlog", &backlog.pending);
+        line("backlog_age_ms", &backlog.age.as_millis());
+        line("rejected_writes", &backlog.rejected);
+    }
     for (nth, route) in cache.schema().routes.iter().enumerate() {
         let stats = crate::mapping::stats::Stats::of(&route.config.key);
         let summary = format!(

@@ -15,6 +15,8 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
+pub use self::flush::Round;
+pub use self::intents::Intents;
 pub use self::queue::Queue;
 use super::Cache;
 use crate::mapping::schema::Schema;
@@ -62,7 +64,7 @@ impl Job {
 
 impl Cache {
     /// Commits the units in order, and returns their replies.
-    pub async fn write(
+    pub(super) async fn write_through(
         &self,
         schema: Arc<Schema>,
         units: Vec<Unit>,

@@ -32,6 +32,10 @@ pub async fn check(cache: &Cache, report: &mut Report) -> Result<(), RedisError>
     Record::read(&links.scripts, &cache.names).await?;
     report.expect("the proxy's Redis user may keep the cache", denied_writes(cache, &link).await?);
     let schema = cache.schema();
+    if cache.writes_behind() {
+        let fault = crate::cache::behind::fault(&links, &schema).await?;
+        report.expect("Redis can keep the write-behind queue", &fault);
+    }
     if schema.maps().next().is_some() {
         let foreign = cache.foreign_keys(&links, &schema).await?;
         report

@@ -1,0 +1,150 @@
+//! Decides what leaves the queue when. One bad write, or one locked row, must not hold up the rest.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use metrics::{counter, gauge};
+
+use super::delivery::{Delivery, Setback};
+use super::queue::{self, Backlog, PAGE, PROXY_NAME};
+use crate::cache::{Cache, Failure};
+use crate::mapping::map::Key;
+use crate::mapping::schema::Schema;
+use crate::postgres::ErrorKind;
+use crate::resp::Frame;
+
+/// How long a write waits for others to coalesce with.
+const LINGER: Duration = Duration::from_millis(100);
+const SURVEY_INTERVAL: Duration = Duration::from_millis(50);
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(200);
+const MAX_PAGE: usize = 1000;
+/// Each costs a lock timeout, so only so many go into finding which rows of a page are blocked.
+const MAX_CONFLICTS: usize = 32;
+
+pub struct Drainer {
+    cache: Arc<Cache>,
+    /// It shrinks after a failure, in case the values are too large to send in time.
+    page_size: usize,
+    /// What was last logged, so that an outage is not logged at each attempt.
+    complaint: Option<String>,
+}
+
+struct Group {
+    keys: Vec<Key>,
+    /// A write is rejected only at a second try, after the rest: it may have needed one of those.
+    last_try: bool,
+}
+
+impl Drainer {
+    pub async fn run(cache: Arc<Cache>) {
+        let mut drainer = Self { cache: cache.clone(), page_size: MAX_PAGE, complaint: None };
+        loop {
+            let asked = tokio::time::timeout(SURVEY_INTERVAL, cache.behind.drain_wanted.notified());
+            let hurry = asked.await.is_ok();
+            if cache.writes_behind()
+                && cache.trust.links().is_ok()
+                && let Err(failure) = drainer.drain_if_due(hurry).await
+            {
+                drainer.complain(failure.0.trim_start_matches("ERR "));
+                drainer.page_size = drainer.page_size.div_ceil(2);
+                tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
+            }
+        }
+    }
+
+    async fn drain_if_due(&mut self, hurry: bool) -> Result<(), Failure> {
+        let backlog = self.cache.survey().await?;
+        report(&backlog);
+        if backlog.oldest.is_none() {
+            self.complaint = None;
+        } else if hurry || backlog.age >= LINGER {
+            let drained = self.drain_up_to(backlog.clock + 1).await;
+            if drained.is_err() {
+                self.page(0, 0, 0).await?;
+            }
+            return drained;
+        }
+        Ok(())
+    }
+
+    /// Goes once through the writes up to this place in the queue.
+    async fn drain_up_to(&mut self, last: i64) -> Result<(), Failure> {
+        let mut left_behind = 0;
+        loop {
+            let names = self.page(last, left_behind, self.page_size).await?;
+            if names.is_empty() {
+                return Ok(());
+            }
+            let schema = self.cache.schema();
+            let keys = names.iter().filter_map(|name| schema.key(name));
+            let keys: Vec<_> = keys.filter(|key| key.map.writes_behind()).collect();
+            if keys.len() < names.len() {
+                self.complain("this proxy has no usable write-behind map for some pending keys");
+            }
+            left_behind += names.len() - self.deliver(&schema, keys).await?;
+            self.page_size = MAX_PAGE.min(self.page_size * 2);
+        }
+    }
+
+    async fn page(&self, last: i64, skip: usize, count: usize) -> Result<Vec<Bytes>, Failure> {
+        let links = self.cache.trust.links()?;
+        let mut call = queue::call(&links.names, &PAGE);
+        call.arg(&*PROXY_NAME).number(last).number(skip).number(count);
+        Ok(links.run(&call).await?.items().iter().filter_map(Frame::bytes).cloned().collect())
+    }
+
+    /// Returns how many of the keys were settled.
+    async fn deliver(&mut self, schema: &Schema, keys: Vec<Key>) -> Result<usize, Failure> {
+        let cache = self.cache.clone();
+        let (mut settled, mut conflicts) = (0, 0);
+        // The next one is last.
+        let mut groups = vec![Group { keys, last_try: false }];
+        while let Some(Group { mut keys, last_try }) = groups.pop() {
+            let (error, in_rows) = match Delivery::attempt(&cache, schema, &keys, last_try).await {
+                Ok(count) => {
+                    settled += count;
+                    continue;
+                }
+                Err(Setback::Busy) => break,
+                Err(Setback::Redis(failure)) => return Err(failure),
+                Err(Setback::Table(error) | Setback::Rows(error)) if error.spoils_connection() => {
+                    counter!("throughline_errors_total", "backend" => "postgres").increment(1);
+                    return Err(error.into());
+                }
+                Err(Setback::Table(error)) => (error, false),
+                Err(Setback::Rows(error)) => (error, true),
+            };
+            let conflict = error.kind == ErrorKind::Conflict;
+            conflicts += usize::from(conflict);
+            let table_of = |key: &Key| key.map.lookup.relation.table.oid;
+            let first_table = keys.first().map(table_of);
+            let later = match in_rows && !(conflict && conflicts > MAX_CONFLICTS) {
+                true => keys.split_off(keys.len().div_ceil(2)),
+                false => keys.extract_if(.., |key| Some(table_of(key)) != first_table).collect(),
+            };
+            if !later.is_empty() {
+                groups.extend([later, keys].map(|keys| Group { keys, last_try: false }));
+            } else if in_rows && !conflict && !last_try {
+                groups.insert(0, Group { keys, last_try: true });
+            } else {
+                self.complain(cache.failure(error).0.trim_start_matches("ERR "));
+            }
+        }
+        Ok(settled)
+    }
+
+    fn complain(&mut self, cause: &str) {
+        if self.complaint.as_deref() != Some(cause) {
+            tracing::warn!("write-behind is held up: {cause}");
+            self.complaint = Some(cause.to_owned());
+        }
+    }
+}
+
+fn report(backlog: &Backlog) {
+    gauge!("throughline_write_behind_backlog").set(backlog.pending as f64);
+    gauge!("throughline_write_behind_backlog_age_seconds").set(backlog.age);
+    gauge!("throughline_write_behind_rejected").set(backlog.rejected as f64);
+    counter!("throughline_write_behind_rejections_total").increment(0);
+}

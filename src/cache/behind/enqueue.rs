@@ -1,0 +1,258 @@
+//! Queues writes: reads the keys' entries, runs the commands on them, and stores the results
+//! unless another proxy was quicker. The writes of all clients share those two calls.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arc_swap::ArcSwap;
+use bytes::Bytes;
+use foldhash::HashMap;
+use indexmap::IndexMap;
+
+use super::pending::{Pending, empty_row};
+use super::queue::{self, Backlog, ENQUEUE, PROXY_NAME};
+use super::sheet::{Sheet, is_blind};
+use crate::batch::Work;
+use crate::cache::links::Links;
+use crate::cache::scripts::{MAX_KEYS, new_token};
+use crate::cache::trust::Trust;
+use crate::cache::{Cache, Failure};
+use crate::mapping::map::{Key, Row};
+use crate::mapping::ops::Value;
+use crate::mapping::unit::{Reach, Unit};
+use crate::redis::RedisError;
+use crate::resp::{Frame, Protocol, Writer};
+
+/// Another proxy's turn mostly ends within a few round trips, which is finer than a timer.
+const EAGER_ATTEMPTS: usize = 4;
+const RETRY_PAUSE: Duration = Duration::from_millis(1);
+
+/// One client's consecutive writes.
+pub struct Job {
+    units: Vec<Unit>,
+    protocol: Protocol,
+    /// The rows of keys that had no entry, each read after its ticket was seen.
+    rows: HashMap<Bytes, (Bytes, Result<Option<Row>, Failure>)>,
+}
+
+pub enum Outcome {
+    Replies(Vec<u8>),
+    /// These keys have no entry, and these tickets. Their rows are read outside the batch, so that a
+    /// slow Postgres holds up only those who need it.
+    NeedsRows(Vec<(Key, Bytes)>),
+    Overtaken,
+    Failed(Failure),
+}
+
+pub struct Enqueue {
+    pub trust: Arc<Trust>,
+    pub backlog: Arc<ArcSwap<Backlog>>,
+    pub max_backlog: usize,
+}
+
+impl Job {
+    fn keys(&self) -> impl Iterator<Item = &Key> {
+        self.units.iter().flat_map(Unit::keys)
+    }
+}
+
+impl Cache {
+    /// The units name at most `MAX_KEYS` keys.
+    pub(super) async fn enqueue(&self, units: Vec<Unit>, protocol: Protocol) -> Vec<u8> {
+        let count = units.len();
+        self.try_enqueue(Job { units, protocol, rows: HashMap::default() }).await.unwrap_or_else(
+            |failure| {
+                let mut replies = Vec::new();
+                (0..count).for_each(|_| Writer::new(&mut replies, protocol).error(&failure.0));
+                replies
+            },
+        )
+    }
+
+    async fn try_enqueue(&self, mut job: Job) -> Result<Vec<u8>, Failure> {
+        self.trust.links_for(job.keys()).map_err(unwritten)?;
+        let (weight, started) = (job.keys().count(), Instant::now());
+        for attempt in 0.. {
+            let outcome;
+            (job, outcome) = (self.behind.writes.submit(job, weight).await)
+                .map_err(|_| Failure::new("ERR outcome unknown: shutting down".into()))?;
+            match outcome {
+                Outcome::Replies(replies) => {
+                    let steps = job.units.iter().flat_map(|unit| &unit.steps);
+                    let writes = steps.filter(|step| step.reach() == Reach::Row);
+                    writes.flat_map(|step| &step.keys).for_each(|key| key.map.stats.writes.add(1));
+                    self.outlast_read_leases(Instant::now()).await;
+                    return Ok(replies);
+                }
+                Outcome::Failed(failure) => return Err(failure),
+                _ if started.elapsed() > self.endpoint.timeout + self.database.timeout => break,
+                Outcome::NeedsRows(wanted) => self.read_rows(wanted, &mut job).await,
+                Outcome::Overtaken if attempt < EAGER_ATTEMPTS => {}
+                Outcome::Overtaken => tokio::time::sleep(RETRY_PAUSE).await,
+            }
+        }
+        Err(unwritten(Failure::new("ERR timed out behind other writes to the same keys".into())))
+    }
+
+    /// Not from the local cache, which under a read lease may be behind the ticket.
+    async fn read_rows(&self, wanted: Vec<(Key, Bytes)>, job: &mut Job) {
+        // A row's own expiry is not in its copy.
+        let (expiring, cached): (Vec<_>, Vec<_>) =
+            wanted.into_iter().partition(|(key, _)| key.map.expires_at.is_some());
+        let keys = |wanted: &[(Key, Bytes)]| wanted.iter().map(|(key, _)| key.clone()).collect();
+        if !cached.is_empty() {
+            let reads = self.fetch(keys(&cached), self.trust.epoch(Instant::now()), false).await;
+            for ((key, ticket), read) in cached.into_iter().zip(reads) {
+                let row = read.and_then(|entry| row_of(&key, entry.value.as_ref(), None));
+                job.rows.insert(key.name, (ticket, row));
+            }
+        }
+        if !expiring.is_empty() {
+            let loaded = self.loader.load(keys(&expiring)).await.map_err(|e| self.failure(e));
+            for (nth, (key, ticket)) in expiring.into_iter().enumerate() {
+                let loaded = loaded.as_ref().map(|rows| &rows[nth]).map_err(Failure::clone);
+                let row = loaded.and_then(|row| row_of(&key, row.value.as_ref(), row.row_expiry));
+                job.rows.insert(key.name, (ticket, row));
+            }
+        }
+    }
+}
+
+fn row_of(key: &Key, value: Option<&Value>, expiry: Option<i64>) -> Result<Option<Row>, Failure> {
+    let map = &key.map;
+    let mut cells = value.map_or(Ok(Vec::new()), |v| map.cells_of(v)).map_err(Failure::new)?;
+    cells
+        .extend(map.expires_at.zip(expiry).map(|(field, at)| (field, Some(at.to_string().into()))));
+    let mut row = (!cells.is_empty()).then(|| empty_row(map));
+    if let Some(row) = &mut row {
+        cells.into_iter().for_each(|(field, cell)| row[field] = cell);
+    }
+    Ok(row)
+}
+
+fn unwritten(failure: Failure) -> Failure {
+    Failure::new(format!("{}; nothing was written", failure.0))
+}
+
+impl Work for Enqueue {
+    type Job = Job;
+    type Output = (Job, Outcome);
+
+    const MAX_WEIGHT: usize = MAX_KEYS;
+    // Two batches at once would only overtake each other.
+    const MAX_SLOW: usize = 0;
+
+    async fn run(&self, jobs: Vec<Job>) -> Vec<Self::Output> {
+        let outcomes = self.attempt(&jobs).await.unwrap_or_else(|failure| {
+            jobs.iter().map(|_| Outcome::Failed(unwritten(failure.clone()))).collect()
+        });
+        jobs.into_iter().zip(outcomes).collect()
+    }
+}
+
+impl Enqueue {
+    async fn attempt(&self, jobs: &[Job]) -> Result<Vec<Outcome>, Failure> {
+        if let Some(hazard) = &self.backlog.load().hazard {
+            return Err(Failure::new(format!("ERR {hazard}")));
+        }
+        let links = self.trust.links()?;
+        let mut keys = IndexMap::<_, _, foldhash::fast::RandomState>::default();
+        let mut place_of = |key| {
+            let key: &Key = key;
+            keys.insert_full(&key.name, key).0
+        };
+        let places: Vec<Vec<_>> =
+            jobs.iter().map(|job| job.keys().map(&mut place_of).collect()).collect();
+        let peeked = queue::peek(&links, keys.keys().copied(), true).await?;
+        let mut sheet = Sheet::new(keys.into_values(), &peeked.found, peeked.now_ms);
+        let mut outcomes: Vec<_> = jobs
+            .iter()
+            .zip(&places)
+            .map(|(job, places)| run_job(&mut sheet, job, places))
+            .collect();
+
+        let mut ran: Vec<_> = outcomes.iter_mut().zip(&places).collect();
+        ran.retain(|(outcome, _)| matches!(outcome, Outcome::Replies(_)));
+        let mut used: Vec<_> = ran.iter().flat_map(|(_, places)| places.iter().copied()).collect();
+        used.sort_unstable();
+        used.dedup();
+        if used.is_empty() {
+            return Ok(outcomes);
+        }
+        let verdicts = self.store(&links, &sheet, &used).await;
+        for (outcome, places) in ran {
+            let nth = places.first().and_then(|place| used.binary_search(place).ok()).unwrap_or(0);
+            *outcome = match verdicts.as_ref().map(|all| all.items().get(nth)?.integer()) {
+                Ok(Some(0)) => continue,
+                Ok(Some(2)) => Outcome::Failed(unwritten(Failure::new(
+                    "ERR the write-behind backlog has reached limits.max_backlog".into(),
+                ))),
+                Ok(_) => Outcome::Overtaken,
+                Err(error @ RedisError::Refused(_)) => {
+                    Outcome::Failed(unwritten(error.clone().into()))
+                }
+                Err(error) => Outcome::Failed(Failure::new(format!(
+                    "ERR outcome unknown: the write may have been queued: Redis: {error}"
+                ))),
+            };
+        }
+        Ok(outcomes)
+    }
+
+    async fn store(
+        &self,
+        links: &Links,
+        sheet: &Sheet<'_>,
+        places: &[usize],
+    ) -> Result<Frame, RedisError> {
+        let (mut call, stamp) = (queue::call(&links.names, &ENQUEUE), new_token());
+        call.arg(&*PROXY_NAME).number(self.max_backlog);
+        for &place in places {
+            let line = &sheet.lines[place];
+            call.key(&line.key.name).number(sheet.group_of(place)).arg(&line.seen);
+            match line.pending().filter(|_| line.written) {
+                Some(pending) => call.arg(pending.encode(&line.key.map, stamp.as_bytes())),
+                None => call.arg(if line.evicted { "-" } else { "" }),
+            };
+        }
+        links.run(&call).await
+    }
+}
+
+/// `places` has the line of each of the job's keys.
+fn run_job(sheet: &mut Sheet, job: &Job, places: &[usize]) -> Outcome {
+    let mut wanted = IndexMap::new();
+    for (unit, places) in by_unit(job, places) {
+        let needs_rows = !unit.watched.is_empty() || !unit.steps.iter().all(is_blind);
+        for &place in places.iter().filter(|_| needs_rows) {
+            let line = &mut sheet.lines[place];
+            match job.rows.get(&line.key.name) {
+                _ if line.state.is_some() => {}
+                Some((ticket, Ok(row))) if *ticket == line.seen => {
+                    line.state = Some(Ok(Pending::of(row.clone())));
+                }
+                Some((_, Err(failure))) => {
+                    line.state = Some(Err(unwritten(failure.clone()).0.to_string()))
+                }
+                _ => _ = wanted.insert(place, (line.key.clone(), line.seen.clone())),
+            }
+        }
+    }
+    if !wanted.is_empty() {
+        return Outcome::NeedsRows(wanted.into_values().collect());
+    }
+    let mut replies = Vec::new();
+    sheet.tie(places);
+    by_unit(job, places)
+        .for_each(|(unit, places)| sheet.run(unit, places, &mut replies, job.protocol));
+    Outcome::Replies(replies)
+}
+
+fn by_unit<'a>(
+    job: &'a Job,
+    mut places: &'a [usize],
+) -> impl Iterator<Item = (&'a Unit, &'a [usize])> {
+    job.units
+        .iter()
+        .map(move |unit| (unit, places.split_off(..unit.keys().count()).unwrap_or_default()))
+}
