@@ -145,6 +145,17 @@ async fn changed_rules_reach_open_connections() {
 }
 
 #[tokio::test]
+async fn a_new_user_does_not_inherit_the_clients_of_its_name() {
+    let (stack, proxy, mut admin) = start_with_users().await;
+    let mut client = log_in(&stack, &proxy, "staff", "+@all ~name:*").await;
+    admin.pipeline(&["ACL DELUSER staff", "ACL SETUSER staff on >other +@all ~*"]).await;
+    eventually("the old client to be closed", async || {
+        client.try_call_args(&["GET", "name:1"]).await.is_none()
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn the_last_known_rules_hold_while_redis_is_down() {
     let (mut stack, proxy, _) = start_with_users().await;
     let mut client = log_in(&stack, &proxy, "reader", "+@read ~name:*").await;

@@ -69,7 +69,7 @@ async fn acl_rules_allow_what_redis_allows() {
         assert_eq!(client.call(&format!("ACL SETUSER u reset on >pw {rules}")).await, "OK");
         let list = frame(&mut client, "ACL LIST").await;
         let lines: Vec<Bytes> = list.items().iter().filter_map(Frame::bytes).cloned().collect();
-        let acl = Acl::parse(&lines, &table);
+        let acl = Acl::parse(&lines, &table, 0);
         let user = acl.user(b"u").unwrap();
         assert!(user.accepts(b"pw") && !user.accepts(b"other") && !user.needs_no_password());
         for (line, command) in commands() {
@@ -78,8 +78,10 @@ async fn acl_rules_allow_what_redis_allows() {
             assert_eq!(allowed, verdict == "OK", "{rules}: {line}: {verdict:?}");
         }
     }
-    let unknown_rule = Acl::parse(&["user u on nopass ~* +@all weekdays-only".into()], &table);
     let get = Command::new(&["GET", "k"]);
-    let user = unknown_rule.user(b"u").unwrap();
-    assert!(user.check(table.find(get.args()).unwrap(), get.args()).is_err());
+    for (rule, allowed) in [("db=0,3", true), ("db=3", false), ("weekdays-only", false)] {
+        let acl = Acl::parse(&[format!("user u on nopass ~* {rule} +@all").into()], &table, 0);
+        let verdict = acl.user(b"u").unwrap().check(table.find(get.args()).unwrap(), get.args());
+        assert_eq!(verdict.is_ok(), allowed, "{rule}");
+    }
 }

@@ -12,7 +12,7 @@ const SESSIONS: &str = "
     CLIENT REPLY NOSUCH; CLIENT REPLY; CLIENT; CLIENT NOSUCH; CLIENT CACHING YES; PING a b
     EXEC; DISCARD; MULTI; MULTI; WATCH k; INCR k; INCR n; EXEC; MULTI; EXEC; MULTI x; UNWATCH
     MULTI; NOSUCH; INCR n; EXEC; MULTI; GET; EXEC; MULTI; CONFIG NOSUCH; INCR n; EXEC; GET n
-    MULTI; INCR n; EXEC x; EXEC; MULTI; SAVE; INCR n; EXEC; MULTI; INCR n; RESET; EXEC; GET n
+    MULTI; INCR n; EXEC x; INCR n; EXEC; EXEC x; MULTI; SAVE; INCR n; EXEC; MULTI; INCR n; RESET; EXEC; GET n
     MULTI; SELECT 1; GET name:1; EXEC; GET name:1; MULTI; SELECT 0; DISCARD; GET name:1
     MULTI; BLPOP empty 0; CLIENT SETNAME in; KEYS k; DBSIZE; UNWATCH; EXEC; CLIENT GETNAME
     WATCH k; SET k w; MULTI; INCR n; EXEC; WATCH k; UNWATCH; SET k v; MULTI; INCR n; EXEC
@@ -72,6 +72,25 @@ async fn each_client_has_its_own_id_and_can_be_killed_by_it() {
     assert_ne!(client.call("CLIENT ID").await, id);
     assert_eq!(client.call(&format!("CLIENT KILL ID {id}")).await, 1);
     victim.assert_closed().await;
+}
+
+#[tokio::test]
+async fn ordinary_clients_share_connections_after_their_handshake() {
+    let (stack, proxy, _) = start_with_users().await;
+    let mut clients = Vec::new();
+    for _ in 0..100 {
+        let mut client = proxy.client().await;
+        let replies = client.pipeline(&["HELLO 3", "CLIENT SETINFO lib-name mine", "GET k"]).await;
+        clients.push((client, replies[1] == "OK"));
+    }
+    let mut backend = stack.redis.client().await;
+    eventually("few connections", async || {
+        backend.info("INFO clients").await["connected_clients"].parse::<u32>().unwrap() < 20
+    })
+    .await;
+    let (client, named) = &mut clients[0];
+    let about = client.call("CLIENT INFO").await.text();
+    assert!(about.contains("resp=3") && about.contains("lib-name=mine") == *named, "{about}");
 }
 
 #[tokio::test]

@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 
 use super::commands::{CommandInfo, CommandTable, KeyAccess};
 use crate::glob;
-use crate::resp::Args;
+use crate::resp::{Args, parse_integer};
 
 #[derive(Debug, Default)]
 pub struct Acl {
@@ -44,12 +44,12 @@ enum Permit {
 }
 
 impl Acl {
-    /// `lines` is the reply to ACL LIST.
-    pub fn parse(lines: &[Bytes], table: &CommandTable) -> Self {
+    /// `lines` is the reply to ACL LIST. Key rules are taken as they hold in `database`.
+    pub fn parse(lines: &[Bytes], table: &CommandTable, database: u32) -> Self {
         let user = |line: &Bytes| {
             let words: Vec<_> = line.split(|&byte| byte == b' ').collect();
             let [b"user", name, rules @ ..] = &words[..] else { return None };
-            Some((line.slice_ref(name), Arc::new(User::parse(name, rules, table))))
+            Some((line.slice_ref(name), Arc::new(User::parse(name, rules, table, database))))
         };
         Self { users: lines.iter().filter_map(user).collect() }
     }
@@ -64,7 +64,7 @@ impl User {
         Self { enabled: true, no_password: true, unrestricted: true, ..Self::default() }
     }
 
-    fn parse(name: &[u8], rules: &[&[u8]], table: &CommandTable) -> Self {
+    fn parse(name: &[u8], rules: &[&[u8]], table: &CommandTable, database: u32) -> Self {
         let name = String::from_utf8_lossy(name).into_owned();
         let mut user = Self { name, is_redis_7_0: table.is_redis_7_0, ..Self::default() };
         // A pattern may end in a parenthesis too, so only the opening ones divide the selectors.
@@ -76,7 +76,7 @@ impl User {
                 rules[last] = rules[last].strip_suffix(b")").unwrap_or(rules[last]);
             }
             rules.retain(|rule| !user.apply(rule));
-            user.selectors.extend(Selector::parse(&rules, table));
+            user.selectors.extend(Selector::parse(&rules, table, database));
         }
         user.unrestricted = user.selectors.iter().any(Selector::allows_everything);
         user
@@ -102,6 +102,11 @@ impl User {
 
     pub fn needs_no_password(&self) -> bool {
         self.enabled && self.no_password
+    }
+
+    #[inline]
+    pub fn is_unrestricted(&self) -> bool {
+        self.unrestricted
     }
 
     /// The error is Redis's NOPERM line.
@@ -135,8 +140,8 @@ impl User {
 
 impl Selector {
     /// `None` if a rule is not understood, since it may be a restriction.
-    fn parse(rules: &[&[u8]], table: &CommandTable) -> Option<Self> {
-        let mut selector = Self::default();
+    fn parse(rules: &[&[u8]], table: &CommandTable, database: u32) -> Option<Self> {
+        let (mut selector, mut in_database) = (Self::default(), true);
         for rule in rules {
             let mut permit_keys = |read, write, pattern: &[u8]| {
                 selector.patterns.push((KeyAccess { read, write }, pattern.to_vec()));
@@ -152,9 +157,16 @@ impl Selector {
                     selector.apply_command_rule(*sign == b'+', &target, table);
                 }
                 [b'&', ..] | &b"resetchannels" | &b"alldbs" => {}
+                // Valkey can confine a selector to some databases.
+                &b"resetdbs" => in_database = false,
+                [b'd', b'b', b'=', list @ ..] => {
+                    let mut numbers = list.split(|&byte| byte == b',').map(parse_integer);
+                    in_database = numbers.any(|number| number == Some(database.into()));
+                }
                 _ => return None,
             }
         }
+        selector.patterns.retain(|_| in_database);
         Some(selector)
     }
 

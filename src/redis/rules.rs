@@ -128,7 +128,7 @@ impl Refresh {
                 if known.is_some_and(|known| unchanged(&known)) {
                     return Ok(());
                 }
-                let acl = Acl::parse(&lines, &commands);
+                let acl = Acl::parse(&lines, &commands, self.endpoint.own_login.database);
                 let open = acl.user(b"default").is_some_and(|user| user.needs_no_password());
                 (Users::Listed { acl, lines }, open)
             }

@@ -2,7 +2,7 @@
 
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
@@ -13,6 +13,7 @@ use super::multi::{Multi, Watches};
 use super::own::{Expect, Handling, Own};
 use super::wire::Wire;
 use crate::net::Stream;
+use crate::redis::rules::Rules;
 use crate::redis::{Link, Login, RedisError};
 use crate::resp::{Command, Protocol, RequestScanner, Writer};
 
@@ -42,8 +43,11 @@ pub struct Client {
     pub own: Option<Box<Own>>,
     /// Whether `own` holds state, so that every command must use it and its loss ends the client.
     pub pinned: bool,
+    /// The client's CLIENT SETINFO and the like, which each new `own` is told again.
+    pub greetings: Vec<Command>,
+    /// Set while the login has no connection that Redis could close: the rules that last accepted it.
+    pub login_in_doubt: Option<Weak<Rules>>,
     pub multi: Option<Box<Multi>>,
-    pub in_exec: bool,
     pub watches: Watches,
     pub reply_mode: ReplyMode,
     /// Whether the current command's reply is dropped.
@@ -68,8 +72,9 @@ impl Client {
             window: 32,
             own: None,
             pinned: false,
+            greetings: Vec::new(),
+            login_in_doubt: None,
             multi: None,
-            in_exec: false,
             watches: Watches::default(),
             reply_mode: ReplyMode::On,
             muted: false,
@@ -169,6 +174,7 @@ impl Client {
         if self.pinned || self.multi.as_ref().is_some_and(|multi| multi.on_redis) {
             return Err(Hangup);
         }
+        self.login_in_doubt = self.login.password.as_ref().map(|_| Weak::new());
         for expect in own.into_iter().flat_map(|own| own.expected) {
             match expect {
                 Expect::Local(reply) => self.wire.output.extend(reply),
@@ -189,12 +195,32 @@ impl Client {
     pub async fn open_own(&mut self) -> Result<&mut Own, RedisError> {
         let own = match self.own.take() {
             Some(own) => own,
-            None => Box::new(Own::new(
-                self.shared.cache.endpoint.connect(&self.login).await?,
-                self.veil(),
-            )),
+            None => {
+                let connection = self.shared.cache.endpoint.connect(&self.login).await?;
+                let mut own = Box::new(Own::new(connection, self.veil()));
+                for greeting in &self.greetings {
+                    own.send(greeting.args().bytes(), Expect::MUTED);
+                }
+                self.login_in_doubt = None;
+                own
+            }
         };
         Ok(self.own.insert(own))
+    }
+
+    /// Closes a connection that has carried only a handshake, so that Redis does not hold one for
+    /// every client. A login other than the proxy's keeps its own, which outlives a new password.
+    pub fn end_handshake(&mut self) {
+        let shares_login = || {
+            let own = &self.shared.cache.endpoint.own_login;
+            (&self.login.username, &self.login.password) == (&own.username, &own.password)
+        };
+        if self.own.as_ref().is_some_and(|own| !own.in_use)
+            && !self.pinned
+            && (self.login.password.is_none() || shares_login())
+        {
+            self.own = None;
+        }
     }
 
     /// Sends a command on the client's own connection, and returns the reply instead of relaying it.

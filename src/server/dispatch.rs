@@ -104,7 +104,7 @@ impl Client {
                 self.refuse("NOAUTH Authentication required.");
                 return Ok(());
             }
-            Role::Multi | Role::Exec | Role::Discard | Role::Watch if fits => {
+            Role::Multi | Role::Exec | Role::Discard | Role::Watch => {
                 return self.run_transaction_command(context, info, args).await;
             }
             _ => {}
@@ -152,10 +152,7 @@ impl Client {
             // A fill after this point would invalidate the very read that caused it.
             cache.read(&step.keys.iter().map(Into::into).collect::<Vec<_>>(), &[]).await;
             if let Some((own, caching)) = self.own.as_mut().zip(self.caching.as_ref()) {
-                own.send(
-                    caching.args().bytes(),
-                    Expect::Reply(Handling { muted: true, ..Handling::default() }),
-                );
+                own.send(caching.args().bytes(), Expect::MUTED);
             }
             let args = step.command.args();
             let _ = self.ask_own(args.bytes()).await?;
@@ -181,7 +178,7 @@ impl Client {
             Replicate => return self.tunnel(args).await,
             Unwatch => self.watches = Default::default(),
             ClientCaching => self.caching = Some(Box::new(args.to_command())),
-            Wait if self.lane.take().is_some() => self.catch_up_with_lane().await,
+            Wait if self.lane.take().is_some() || !self.pinned => self.catch_up_with_lane().await,
             _ => {}
         }
         let changes_rules = info.role == Acl
@@ -199,7 +196,7 @@ impl Client {
             if on_lane { self.ask(args).await? } else { self.ask_own(args.bytes()).await? };
         let mut polished = Vec::new();
         match reply {
-            Ok(reply) => self.polish(info.role, &reply, &mut polished).await,
+            Ok(reply) => self.polish(info.role, &reply, false, &mut polished).await,
             Err(error) => Writer::new(&mut polished, self.login.protocol).error(&lost(&error)),
         }
         if changes_rules {
@@ -236,7 +233,7 @@ impl Client {
         let publish =
             resp::command(&["PUBLISH", &format!("{}wait", self.shared.cache.names.prefix), ""]);
         if let Ok(own) = self.open_own().await {
-            own.send(&publish, Expect::Reply(Handling { muted: true, ..Handling::default() }));
+            own.send(&publish, Expect::MUTED);
         }
     }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::client::{Client, Hangup};
-use super::mapped::Context;
+use super::mapped::{Context, wrong_arity};
 use crate::config::Source;
 use crate::resp::{Args, Writer, parse_integer};
 
@@ -75,7 +75,7 @@ impl Client {
                 out.text(&super::status::info(&self.shared));
             }
             ("tl.wait" | "tl.evict" | "tl.explain" | "tl.info", _) => {
-                return Err(format!("ERR wrong number of arguments for '{name}' command"));
+                return Err(wrong_arity(&name));
             }
             _ => {
                 return Err(format!(

@@ -88,7 +88,7 @@ impl Client {
             && self.veil().is_some()
     }
 
-    pub(super) async fn polish(&self, role: Role, reply: &[u8], out: &mut Vec<u8>) {
+    pub(super) async fn polish(&self, role: Role, reply: &[u8], in_exec: bool, out: &mut Vec<u8>) {
         let cache = &self.shared.cache;
         let Some(veil) = self.veil().filter(|_| self.polishes(role) && reply[0] != b'-') else {
             return out.extend_from_slice(reply);
@@ -116,7 +116,7 @@ impl Client {
                 let size = Frame::parse(&Bytes::copy_from_slice(reply))
                     .ok()
                     .and_then(|size| size.integer());
-                let earlier = size.filter(|_| self.in_exec).map(|size| (size - census.own).max(0));
+                let earlier = size.filter(|_| in_exec).map(|size| (size - census.own).max(0));
                 return Writer::new(out, self.login.protocol)
                     .integer(earlier.unwrap_or(census.others));
             }

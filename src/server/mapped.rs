@@ -1,5 +1,6 @@
 //! Decides whether a command is about mapped keys, and whether it may run. No I/O.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::split::Split;
@@ -127,7 +128,7 @@ impl Context {
         self.authorise(info, args)?;
         let op = info.op.ok_or_else(|| no_meaning(&info.name))?;
         if !op.arity_fits(args.len()) {
-            return Err(format!("ERR wrong number of arguments for '{}' command", op.name));
+            return Err(wrong_arity(op.name));
         }
         let keys = op.key_positions(args.len()).map(|position| self.key(&args[position]));
         let split = Split::new(op, args, keys.collect::<Result<_, _>>()?)?;
@@ -158,7 +159,13 @@ impl Context {
     #[inline]
     pub fn authorise(&self, info: &CommandInfo, args: Args) -> Result<(), String> {
         match &self.user {
-            Some(user) => user.check(info, args),
+            Some(user) if user.is_unrestricted() => Ok(()),
+            Some(user) => {
+                user.check(info, args)?;
+                // Or a user confined to `user:0*` could reach every row.
+                let normal = self.with_normal_keys(info, args);
+                normal.map_or(Ok(()), |command| user.check(info, command.args()))
+            }
             None if self.rules.as_ref().is_some_and(|rules| rules.lists_users()) => {
                 Err("NOPERM this user no longer exists".into())
             }
@@ -167,6 +174,18 @@ impl Context {
                     .into(),
             ),
         }
+    }
+
+    /// The command with each key in its one spelling, unless it has them so already.
+    fn with_normal_keys(&self, info: &CommandInfo, args: Args) -> Option<Command> {
+        let mut words: Option<Vec<Cow<[u8]>>> = None;
+        info.keys(args, |position, _| {
+            if let Some((_, normal @ Cow::Owned(_))) = self.schema.route(&args[position]) {
+                words.get_or_insert_with(|| args.iter().map(Cow::from).collect())[position] =
+                    normal;
+            }
+        });
+        words.map(|words| Command::new(&words))
     }
 
     /// Authorises one of the proxy's own commands as the Redis command that does the like.
@@ -225,6 +244,10 @@ pub fn can_share(info: &CommandInfo) -> bool {
     matches!(info.role, Role::Plain | Role::Publish) && !info.blocking && !info.admin
 }
 
-pub fn no_meaning(name: &str) -> String {
+pub fn wrong_arity(name: &str) -> String {
+    format!("ERR wrong number of arguments for '{name}' command")
+}
+
+fn no_meaning(name: &str) -> String {
     format!("ERR '{name}' has no meaning on a mapped key")
 }

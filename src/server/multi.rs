@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::client::{Client, Hangup, lost, unreachable};
-use super::mapped::Context;
+use super::mapped::{Context, wrong_arity};
 use super::own::{Expect, Handling};
 use super::split::{Join, NOT_ATOMIC, Split};
 use crate::mapping::schema::Schema;
@@ -63,13 +63,20 @@ impl Client {
         info: &CommandInfo,
         args: Args<'_>,
     ) -> Result<(), Hangup> {
-        if let Some(Err(denial)) = context.user.as_ref().map(|user| user.check(info, args)) {
-            if info.role == Role::Exec
-                && let Some(multi) = self.multi.take()
-            {
-                self.abandon(&multi);
+        // WATCH is checked key by key, here or in Redis.
+        let user = context.user.as_ref().filter(|_| info.role != Role::Watch);
+        let refusal = match info.arity_fits(args.len()) {
+            true => user.and_then(|user| user.check(info, args).err()),
+            false => Some(wrong_arity(&info.name)),
+        };
+        if let Some(mut refusal) = refusal {
+            if info.role == Role::Exec {
+                let multi = self.multi.take();
+                self.abandon(multi.is_some_and(|multi| multi.on_redis));
+                let cause = refusal.trim_start_matches("ERR ");
+                refusal = format!("EXECABORT Transaction discarded because of: {cause}");
             }
-            self.refuse(&denial);
+            self.refuse(&refusal);
             return Ok(());
         }
         match (info.role, self.multi.take()) {
@@ -77,7 +84,7 @@ impl Client {
             (Role::Watch, None) => return self.watch(context, info, args).await,
             (Role::Exec, Some(multi)) => return self.exec(context, *multi, args).await,
             (Role::Discard, Some(multi)) => {
-                self.abandon(&multi);
+                self.abandon(multi.on_redis);
                 self.reply(|writer| writer.ok());
             }
             (role, multi) => {
@@ -242,11 +249,11 @@ impl Client {
     }
 
     /// Ends the transaction and its watches, with nothing run.
-    fn abandon(&mut self, multi: &Multi) {
+    fn abandon(&mut self, begun_on_redis: bool) {
         let watching = std::mem::take(&mut self.watches).on_redis;
-        if let Some(own) = self.own.as_mut().filter(|_| multi.on_redis || watching) {
+        if let Some(own) = self.own.as_mut().filter(|_| begun_on_redis || watching) {
             own.send(
-                &resp::command(&[if multi.on_redis { "DISCARD" } else { "UNWATCH" }]),
+                &resp::command(&[if begun_on_redis { "DISCARD" } else { "UNWATCH" }]),
                 muted(),
             );
         }
@@ -273,13 +280,13 @@ impl Client {
         }
         self.drain_own().await?;
         if multi.aborted || multi.on_redis && self.own.as_ref().is_none_or(|own| own.queue_failed) {
-            self.abandon(&multi);
+            self.abandon(multi.on_redis);
             return self.conclude(|writer| writer.error(ABORTED));
         }
         let unit = match self.unit(context, &mut multi) {
             Ok(Some(unit)) if !watch_lost => unit,
             refused => {
-                self.abandon(&multi);
+                self.abandon(multi.on_redis);
                 return self.conclude(|writer| match refused {
                     Ok(_) => writer.nil_array(),
                     Err(denial) => writer.error(&denial),
@@ -293,7 +300,7 @@ impl Client {
         if rows_first {
             mapped = self.run_unit(context, unit.take()).await;
             if elements(&mapped).is_none() {
-                self.abandon(&multi);
+                self.abandon(multi.on_redis);
                 return self.conclude(|writer| writer.raw(&mapped));
             }
         }
@@ -370,19 +377,17 @@ impl Client {
     async fn note_plain_replies(&mut self, multi: &Multi, plain: &[u8]) -> Vec<Vec<u8>> {
         let sent = multi.order.iter().filter(|queued| !matches!(queued, Queued::Mapped));
         let mut replies = Vec::new();
-        self.in_exec = true;
         for (queued, reply) in sent.zip(elements(plain).unwrap_or_default()) {
             let mut polished = Vec::new();
             match queued {
                 Queued::Noted(role, command) => {
                     self.take_note(*role, command.args(), reply).await;
-                    self.polish(*role, reply, &mut polished).await;
+                    self.polish(*role, reply, true, &mut polished).await;
                 }
                 _ => polished.extend_from_slice(reply),
             }
             replies.push(polished);
         }
-        self.in_exec = false;
         replies
     }
 }

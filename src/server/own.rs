@@ -39,6 +39,11 @@ pub enum Expect {
     Local(Vec<u8>),
 }
 
+impl Expect {
+    pub const MUTED: Self =
+        Self::Reply(Handling { muted: true, captured: false, blocking: false, queued: false });
+}
+
 #[derive(Default)]
 pub struct Subscriptions {
     pub channels: usize,
@@ -53,6 +58,8 @@ pub struct Own {
     pub expected: VecDeque<Expect>,
     pub captured: Option<Bytes>,
     pub queue_failed: bool,
+    /// Whether it has carried more than a handshake.
+    pub in_use: bool,
     pub subscriptions: Subscriptions,
     pub monitoring: bool,
     pub veil: Option<Veil>,
@@ -67,6 +74,7 @@ impl Own {
             expected: VecDeque::new(),
             captured: None,
             queue_failed: false,
+            in_use: false,
             subscriptions: Subscriptions::default(),
             monitoring: false,
             veil,
@@ -76,6 +84,7 @@ impl Own {
     pub fn send(&mut self, command: &[u8], expect: Expect) {
         self.wire.output.extend_from_slice(command);
         self.expected.push_back(expect);
+        self.in_use = true;
     }
 
     pub fn is_congested(&self) -> bool {

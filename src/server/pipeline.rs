@@ -44,6 +44,7 @@ impl Client {
     /// Runs the commands that have arrived whole.
     pub(super) async fn run_commands(&mut self) -> Result<(), Hangup> {
         let mut context = self.context().await;
+        self.check_login(&context)?;
         let limits = Limits {
             max_bulk: self.shared.config.limits.max_bulk,
             authenticated: self.authenticated,
@@ -99,6 +100,7 @@ impl Client {
             return Ok(0);
         }
         self.drain_own().await?;
+        self.end_handshake();
         if !run.writes.is_empty() {
             let write =
                 self.shared.cache.write(context.schema.clone(), run.writes, self.login.protocol);

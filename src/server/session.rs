@@ -1,6 +1,8 @@
 //! Commands that change a connection's state. Redis decides, on the client's own connection, and
 //! the proxy takes note. While Redis is down, the last known rules decide.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 
 use super::client::{Client, Hangup, ReplyMode, unreachable};
@@ -9,6 +11,8 @@ use crate::redis::commands::{CommandInfo, Role};
 use crate::redis::rules::Rules;
 use crate::redis::{Login, RedisError};
 use crate::resp::{self, Args, Frame, Protocol, Writer, parse_integer};
+
+const MAX_GREETINGS: usize = 4;
 
 impl Client {
     pub(super) async fn change_session(
@@ -27,6 +31,7 @@ impl Client {
         let known_down =
             !context.schema.routes.is_empty() && self.shared.cache.trust.links().is_err();
         let patience = if known_down { config.timeout } else { config.command_timeout };
+        let in_use = self.own.as_ref().is_some_and(|own| own.in_use);
         let ask = self.ask_own(stand_in.as_deref().unwrap_or(args.bytes()));
         let answer = match tokio::time::timeout(patience, ask).await {
             Ok(answer) => answer?,
@@ -41,6 +46,7 @@ impl Client {
             (Err(error), Some(rules)) => self.answer_alone(rules, info.role, args, &error).into(),
             (Err(_), None) => return Err(Hangup),
         };
+        self.own.iter_mut().for_each(|own| own.in_use = in_use);
         self.take_note(info.role, args, &reply).await;
         if !is_mode || reply[0] == b'-' {
             self.reply(|writer| writer.raw(&reply));
@@ -89,12 +95,28 @@ impl Client {
                 self.own.iter_mut().for_each(|own| _ = own.note_confirmation(reply));
                 self.pinned = true;
             }
-            Role::Client => self.pinned = true,
+            Role::ClientInfoSetter if self.greetings.len() < MAX_GREETINGS => {
+                self.greetings.push(args.to_command());
+            }
+            Role::Client | Role::ClientInfoSetter => self.pinned = true,
             _ => {}
         }
         if self.login != before {
             self.lane = None;
         }
+    }
+
+    /// Redis disconnects the clients of a deleted user, and a new user may then take its name.
+    pub(super) fn check_login(&mut self, context: &Context) -> Result<(), Hangup> {
+        if let (Some(accepted_by), Some(rules)) = (&mut self.login_in_doubt, &context.rules)
+            && accepted_by.as_ptr() != Arc::as_ptr(rules)
+        {
+            if self.authenticated && rules.lists_users() && !rules.accepts(&self.login) {
+                return Err(Hangup);
+            }
+            *accepted_by = Arc::downgrade(rules);
+        }
+        Ok(())
     }
 
     fn reset(&mut self) {

@@ -1,5 +1,6 @@
 //! Splits a command that names both mapped and plain keys, and joins the two replies. No I/O.
 
+use super::mapped::wrong_arity;
 use crate::mapping::map::Key;
 use crate::mapping::ops::Op;
 use crate::mapping::unit::Step;
@@ -33,7 +34,7 @@ impl Split {
             "mget" => (Join::Interleave(mapped.clone()), 1),
             "exists" | "touch" | "del" | "unlink" => (Join::Sum, 1),
             "mset" if args.len() % 2 == 1 => (Join::Either, 2),
-            "mset" => return Err("ERR wrong number of arguments for 'mset' command".into()),
+            "mset" => return Err(wrong_arity(op.name)),
             name => return Err(format!("ERR '{name}' cannot mix mapped and plain keys")),
         };
         let part = |wanted: bool| {
