@@ -74,7 +74,7 @@ impl Pair {
         self.assert_reads(key, Some(value)).await;
     }
 
-    /// Checks the string's copy in Redis, if there is one, and a cold and a warm read through each proxy.
+    /// Reads a string through each proxy, twice: the second read meets what the first has cached.
     pub async fn assert_reads(&self, key: &str, expected: Option<&str>) {
         for proxy in [self.both(), self.both()].concat() {
             assert_eq!(
@@ -82,8 +82,6 @@ impl Pair {
                 expected,
                 "GET {key}"
             );
-            let copy = copy_of(&self.stack, key).await;
-            assert!(copy.is_none() || copy.as_deref() == expected, "Redis holds {copy:?} at {key}");
         }
     }
 

@@ -151,12 +151,14 @@ async fn a_proxy_killed_in_mid_load_holds_nobody_up() {
 #[tokio::test]
 async fn a_load_that_fails_gives_its_token_back() {
     let pair = Pair::start("proxy-only").await;
-    let role = pair.stack.postgres.admin().await;
-    role.execute("REVOKE SELECT ON users FROM app").await;
-    pair.a.call(&format!("HGETALL {USER}")).await.assert_error("permission denied");
-    role.execute("GRANT SELECT ON users TO app").await;
-    assert_eq!(pair.b.call(&format!("HGET {USER} name")).await, "old");
-    assert_eq!(pair.stack.redis.client().await.call(&format!("HGET {USER} name")).await, "old");
+    let select = pair.a.postgres.hold(Direction::ToServer, ID);
+    let mut reader = pair.a.send(&format!("HGETALL {USER}")).await;
+    select.reached().await;
+    assert_eq!(pair.stack.redis.client().await.call("HLEN throughline:guards").await, 1);
+    pair.a.postgres.refuse(true);
+    pair.a.postgres.cut();
+    reader.read().await.assert_error("Postgres");
+    assert_eq!(pair.stack.redis.client().await.call("EXISTS throughline:guards").await, 0);
 }
 
 #[tokio::test]

@@ -89,9 +89,10 @@ async fn a_proxy_that_starts_without_redis_recovers() {
     let mut stack = Stack::start(USERS).await;
     stack.redis.stop();
     let proxy = stack.proxy(USER_MAPS).set("redis.timeout", "3s").start_untrusted().await;
-    assert_eq!(proxy.info("trusted").await, "no");
+    // Until Redis has been reached, nobody knows who may read what.
+    proxy.call("GET name:1").await.assert_error("Redis");
     stack.redis.restart().await;
-    proxy.wait_until_trusted().await;
+    wait_for_reply(&proxy, "GET name:1", "ada").await;
     warm(&stack, &proxy, "name:1", "ada").await;
 }
 

@@ -55,13 +55,13 @@ async fn a_proxy_killed_after_its_commit_leaves_no_old_value() {
         pair.warm("name:1", "ada").await;
         let finish = pair.a.redis.hold_script("finish");
 
-        let row = lock(&pair.stack, "SELECT FROM users WHERE id = 1 FOR UPDATE").await;
+        let commit = pair.a.postgres.hold(Direction::ToServer, "COMMIT\0");
         let _writer = pair.a.send("SET name:1 new").await;
-        wait_until_blocked(&pair.stack, 1).await;
+        commit.reached().await;
         // These reads must not put the old value back.
         assert_eq!(pair.b.call("GET name:1").await, "ada");
         assert_eq!(pair.b.call("HGET user:1 name").await, "ada");
-        row.execute("COMMIT").await;
+        commit.release();
 
         finish.reached().await;
         pair.a.kill().await;

@@ -16,7 +16,9 @@ async fn a_rolling_deploy_keeps_the_cache_warm() {
             let new = config.start().await;
             assert!(old.terminate().await.success());
             new.wait_for_info("follower", "leader").await;
-            catch_up(&new).await;
+            if source == "wal" {
+                catch_up(&new).await;
+            }
             assert_eq!(new.call("GET name:1").await, "ada");
             assert_eq!((new.counter(1, "loads").await, new.counter(1, "bypasses").await), (0, 0));
             old = new;
@@ -129,6 +131,7 @@ async fn a_map_that_was_removed_and_comes_back_starts_cold() {
 
 #[tokio::test]
 async fn a_proxy_of_another_database_does_not_use_the_cache() {
+    // Twins in every name and number, as a staging copy is.
     let (stack, other) = (Stack::start(USERS).await, Stack::start(USERS).await);
     other.sql.execute("UPDATE users SET name = 'elsewhere'").await;
     let ours = stack.proxy(USER_MAPS).set("changes.max_staleness", "3s");

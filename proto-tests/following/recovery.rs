@@ -153,7 +153,6 @@ async fn a_redis_restored_from_an_old_snapshot_is_not_believed() {
         pair.assert_reads("name:404", None).await;
         assert_eq!(pair.stack.redis.client().await.call("SAVE").await, "OK");
         assert_eq!(pair.a.call("MSET name:1 new name:404 found").await, "OK");
-        catch_up(&pair.a).await;
 
         pair.stack.redis.restart().await;
         pair.warm("name:1", "new").await;
@@ -206,4 +205,26 @@ async fn a_database_swapped_out_and_back_is_not_believed() {
     assert_eq!(pair.a.call("SWAPDB 0 1").await, "OK");
     assert_eq!(pair.a.call("GET name:1").await, "new");
     assert_recovers(&pair).await;
+}
+
+#[tokio::test]
+async fn a_stream_from_a_deposed_primary_is_given_up() {
+    let pair = warm_pair().await;
+    let standby = pair.stack.postgres.standby().await;
+    standby.promote().await;
+    standby.sql().await.execute("UPDATE users SET name = 'new'").await;
+    for proxy in [&pair.a, &pair.b] {
+        proxy.postgres.retarget(standby.address());
+    }
+    let ordinary = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+                    WHERE application_name = 'throughline' AND backend_type = 'client backend'";
+    pair.stack.sql.execute(ordinary).await;
+    eventually("a slot on the new primary", async || {
+        // The old stream never falls silent.
+        pair.stack.sql.execute("UPDATE users SET visits = visits + 1").await;
+        standby.sql().await.value("SELECT count(*) FROM pg_replication_slots").await == "1"
+    })
+    .await;
+    catch_up(&pair.a).await;
+    pair.warm("name:1", "new").await;
 }

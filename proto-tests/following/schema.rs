@@ -1,6 +1,6 @@
 //! TRUNCATE and DDL, most of which the stream does not carry.
 
-use crate::harness::{Stack, eventually};
+use crate::harness::{Stack, USERS, eventually};
 use crate::pair::{Pair, catch_up, copy_of};
 use crate::rows::{read_through, write_through};
 
@@ -154,4 +154,19 @@ async fn a_table_that_loses_its_key_is_not_cached_and_can_still_be_updated() {
     eventually("the table to leave the publication", update).await;
     let reply = pair.a.call("GET n:1").await;
     assert!(reply == "5" || reply.is_error(), "{reply:?}");
+}
+
+#[tokio::test]
+async fn a_key_change_is_not_hidden_by_a_passing_change_of_replica_identity() {
+    let stack = Stack::start(&format!("{USERS}; ALTER TABLE users REPLICA IDENTITY FULL")).await;
+    let config = stack.proxy(&read_through("mail:<email>", "users", "string = 'name'"));
+    let pair = Pair::of(stack, config).await;
+    pair.warm("mail:ada@example.com", "ada").await;
+    pair.change(
+        "ALTER TABLE users REPLICA IDENTITY DEFAULT;
+         UPDATE users SET email = 'eve@example.com' WHERE id = 1;
+         ALTER TABLE users REPLICA IDENTITY FULL",
+    )
+    .await;
+    pair.assert_reads("mail:ada@example.com", None).await;
 }

@@ -220,3 +220,16 @@ async fn uninstall_removes_the_publication_and_only_the_proxys_keys() {
     config.run("uninstall").await;
     assert_eq!(redis.call("GET name:1").await, "theirs");
 }
+
+#[tokio::test]
+async fn without_a_free_slot_reads_go_to_postgres_until_there_is_one() {
+    let postgres = Postgres::start_with(&["max_replication_slots = 1"]).await;
+    let stack = Stack::of(postgres, Redis::start().await, USERS).await;
+    stack.sql.execute("SELECT pg_create_physical_replication_slot('taken')").await;
+    let proxy = stack.proxy(USER_MAPS).start_untrusted().await;
+    eventually("the reason", async || proxy.info("reason").await.contains("slots")).await;
+    assert_eq!(proxy.call("GET name:1").await, "ada");
+    assert_eq!(copy_of(&stack, "name:1").await, None);
+    stack.sql.execute("SELECT pg_drop_replication_slot('taken')").await;
+    warm(&stack, &proxy, "name:1", "ada").await;
+}

@@ -184,7 +184,8 @@ async fn a_long_transaction_delays_trust_but_not_reads() {
     let proxy = stack.proxy(USER_MAPS).set("changes.max_staleness", "2s").start_untrusted().await;
     assert_eq!(proxy.call("GET name:1").await, "ada");
     assert_eq!(proxy.call("SET name:2 written").await, "OK");
-    eventually("the reason", async || proxy.info("reason").await.contains("transaction")).await;
+    eventually("the reason", async || proxy.info("reason").await.contains("running transactions"))
+        .await;
     open.execute("COMMIT").await;
     proxy.wait_until_trusted().await;
     warm(&stack, &proxy, "name:1", "new").await;
@@ -197,4 +198,31 @@ async fn a_lock_on_a_mapped_table_does_not_end_trust() {
     let _migration = lock(&pair.stack, "LOCK users").await;
     catch_up(&pair.a).await;
     pair.assert_reads("name:1", Some("ada")).await;
+}
+
+#[tokio::test]
+async fn tl_wait_outlasts_the_longest_bound_in_the_fleet() {
+    let stack = Stack::start(USERS).await;
+    let config = |bound: &str| stack.proxy(USER_MAPS).set("changes.max_staleness", bound);
+    let follower = config("4s").start().await;
+    let (lax, strict) = (config("1h").start().await, config("1s").start().await);
+    warm(&stack, &lax, "name:1", "ada").await;
+    follower.freeze();
+    stack.sql.execute("UPDATE users SET name = 'new'").await;
+    catch_up(&strict).await;
+    assert_eq!(lax.call("GET name:1").await, "new");
+}
+
+#[tokio::test]
+async fn a_follower_that_waits_for_a_standby_still_stops() {
+    let stack = Stack::start(USERS).await;
+    let config = stack.proxy(USER_MAPS).set("changes.max_staleness", "2s");
+    let proxy = config.set("shutdown_timeout", "5m").start().await;
+    stack.postgres.set("synchronous_standby_names", "nobody").await;
+    let writer = stack.postgres.sql().await;
+    tokio::join!(writer.execute("UPDATE users SET name = 'new'"), async {
+        proxy.wait_for_info("trusted", "no").await;
+        assert!(proxy.terminate().await.success());
+        stack.postgres.set("synchronous_standby_names", "").await;
+    });
 }

@@ -173,8 +173,13 @@ impl Relay {
 
     /// Closes every open connection, and sends new ones to `target`.
     pub fn redirect(&self, target: SocketAddr) {
-        self.rules.lock().target = Some(target);
+        self.retarget(target);
         self.cut();
+    }
+
+    /// Sends new connections to `target`, and leaves the open ones alone.
+    pub fn retarget(&self, target: SocketAddr) {
+        self.rules.lock().target = Some(target);
     }
 
     /// Adds latency in each direction.
