@@ -38,13 +38,15 @@ impl Changes {
 /// One of the schema's dependents that a table feeds, and where in a row its key columns are.
 type Source = (usize, Option<Vec<usize>>);
 
+/// A table as the stream last described it. Only the columns of its replica identity have names.
+type Columns = Vec<Option<Vec<u8>>>;
+
 #[derive(Default)]
 pub struct Decoder {
     /// The heartbeats to heed start with this.
     pub scope: String,
     schema: Arc<Schema>,
-    /// The column names of each table, as the stream last described it.
-    columns: HashMap<u32, Vec<Vec<u8>>>,
+    columns: HashMap<u32, Columns>,
     sources: foldhash::HashMap<u32, Vec<Source>>,
     xid: u32,
     token: Bytes,
@@ -92,7 +94,7 @@ impl Decoder {
     fn decode_rows(&mut self, message: Message, changes: &mut Changes) {
         let (oids, rows) = match message {
             Message::Relation { oid, columns } => {
-                self.columns.insert(oid, columns.into_iter().map(<[u8]>::to_vec).collect());
+                self.columns.insert(oid, columns.iter().map(|name| name.map(Vec::from)).collect());
                 self.sources.remove(&oid);
                 return;
             }
@@ -127,13 +129,13 @@ impl Decoder {
     }
 }
 
-fn sources(schema: &Schema, oid: u32, columns: Option<&Vec<Vec<u8>>>) -> Vec<Source> {
+fn sources(schema: &Schema, oid: u32, columns: Option<&Columns>) -> Vec<Source> {
     let is_fed =
         |dependent: &Dependent| dependent.relation.table.leaves.iter().any(|leaf| leaf.oid == oid);
     let positions = |dependent: &Dependent| {
         let position = |&field: &usize| {
             let name = dependent.relation.column_of(field).name.as_bytes();
-            columns?.iter().position(|column| column == name)
+            columns?.iter().position(|column| column.as_deref() == Some(name))
         };
         dependent.fields.iter().map(position).collect()
     };

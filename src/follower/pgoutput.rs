@@ -2,11 +2,14 @@
 
 use bytes::Buf;
 
+const IN_IDENTITY: u8 = 1;
+
 #[derive(Debug, PartialEq, Eq)]
 pub enum Message<'a> {
     Relation {
         oid: u32,
-        columns: Vec<&'a [u8]>,
+        /// The name of each column that is in the replica identity, so that old rows hold it.
+        columns: Vec<Option<&'a [u8]>>,
     },
     /// An insert has only `new`, and a delete only `old`. An update has `old` if the table's
     /// replica identity is FULL, or if it changed a column of the identity.
@@ -37,9 +40,9 @@ pub fn parse(mut bytes: &[u8]) -> Option<Message<'_>> {
                 (c_string(input)?, c_string(input)?, input.split_off_first()?);
             let count = input.try_get_u16().ok()?;
             let column = |_| {
-                let (_flags, name) = (input.split_off_first()?, c_string(input)?);
+                let (flags, name) = (input.split_off_first()?, c_string(input)?);
                 let _type_and_modifier = input.split_off(..8)?;
-                Some(name)
+                Some((flags & IN_IDENTITY != 0).then_some(name))
             };
             Message::Relation { oid, columns: (0..count).map(column).collect::<Option<_>>()? }
         }
