@@ -94,3 +94,9 @@ impl Links {
         self.subscriber.close();
     }
 }
+
+/// How many proxies listen on the channel.
+pub async fn count_proxies(link: &Link, names: &Names) -> Result<i64, RedisError> {
+    let listeners = link.call(&["PUBSUB", "NUMSUB", &names.channel]).await?;
+    Ok(listeners.items().get(1).and_then(Frame::integer).unwrap_or(0))
+}

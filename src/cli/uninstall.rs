@@ -8,6 +8,7 @@ use anyhow::{Context, ensure};
 use super::ConfigFile;
 use crate::cache::Cache;
 use crate::cache::behind::queue::{self, Backlog};
+use crate::cache::links::count_proxies;
 use crate::cache::ownership::KeyScan;
 use crate::cache::record::Record;
 use crate::postgres::publication;
@@ -27,8 +28,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 async fn uninstall(cache: Arc<Cache>) -> anyhow::Result<()> {
     let names = &cache.names;
     let link = cache.endpoint.own_link(cache.endpoint.timeout * 10).await.context("Redis")?;
-    let listeners = link.call(&["PUBSUB", "NUMSUB", &names.channel]).await?;
-    let running = listeners.items().get(1).and_then(|count| count.integer()).unwrap_or(0);
+    let running = count_proxies(&link, names).await?;
     ensure!(
         running == 0,
         "{running} proxies are still running, and would put everything back; stop them first"

@@ -22,16 +22,14 @@ pub struct Changes {
     pub spoiled: HashSet<u64>,
     /// The transactions that made these changes.
     pub xids: Vec<u32>,
-    pub heartbeat_us: Option<i64>,
-    pub committed: Option<Lsn>,
+    /// The time in the heartbeat that ends these changes, and its place in the WAL.
+    pub heartbeat: Option<(i64, Lsn)>,
 }
 
 impl Changes {
     /// One row may add several keys, so this stops well short of what a script can take.
     pub fn is_full(&self) -> bool {
-        self.keys.len() >= MAX_KEYS / 2
-            || self.xids.len() >= MAX_KEYS
-            || self.heartbeat_us.is_some()
+        self.keys.len() >= MAX_KEYS / 2 || self.xids.len() >= MAX_KEYS || self.heartbeat.is_some()
     }
 }
 
@@ -78,8 +76,7 @@ impl Decoder {
                 }
             }
             ReplicationEvent::Commit { end_lsn, .. } => {
-                changes.heartbeat_us = changes.heartbeat_us.max(self.heartbeat_us.take());
-                changes.committed = Some(end_lsn);
+                changes.heartbeat = self.heartbeat_us.take().map(|at_us| (at_us, end_lsn));
             }
             ReplicationEvent::XLogData { data, .. } => {
                 let message =

@@ -1,5 +1,7 @@
 //! Opens the WAL stream on a temporary slot, which vanishes with its connection.
 
+use std::time::Duration;
+
 use anyhow::{Context, anyhow, ensure};
 use pgwire_replication::{ReplicationClient, ReplicationConfig};
 use tokio::time::timeout;
@@ -12,6 +14,8 @@ use crate::postgres::connect::{open_replication, replication_configs};
 const SLOT_PREFIX: &str = "throughline_";
 /// Rows can be large, and the server holds what is not taken.
 const BUFFERED_EVENTS: usize = 1024;
+/// An heir replays whatever came after the last report.
+const REPORT_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct Stream {
     pub client: ReplicationClient,
@@ -43,7 +47,11 @@ impl Opening {
             TEXT_FORM.iter().chain(&[("client_encoding", "UTF8"), ("statement_timeout", "0")]);
         let options: String = settings.map(|(name, value)| format!(" -c {name}={value}")).collect();
         let options = config.options.take().unwrap_or_default() + &options;
-        let config = config.with_options(options).with_buffer_size(BUFFERED_EVENTS);
+
+        let config = config
+            .with_options(options)
+            .with_buffer_size(BUFFERED_EVENTS)
+            .with_status_interval(REPORT_INTERVAL);
         let (client, is_standby) = open_replication(config).await?;
         ensure!(!is_standby, "the server is a standby");
         Ok(Self(Stream { client, slot }))

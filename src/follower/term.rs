@@ -15,6 +15,7 @@ use super::lease::{Announce, Lease};
 use super::slot::Stream;
 use super::visibility::Snapshot;
 use super::vouching::Vouching;
+use crate::cache::links::count_proxies;
 use crate::cache::record::Record;
 use crate::cache::scripts::SWEEP;
 use crate::cache::{Cache, heartbeat};
@@ -24,7 +25,7 @@ use crate::sabotage;
 
 /// Heartbeats go in several times a second, so a stream that is silent for this long is dead.
 const LONGEST_SILENCE: Duration = Duration::from_secs(10);
-const HANDOVER_PATIENCE: Duration = Duration::from_secs(2);
+const HANDOVER_PATIENCE: Duration = Duration::from_secs(5);
 /// Under a steady stream, waiting this long between calls makes them far fewer.
 const SHORTEST_ROUND: Duration = Duration::from_millis(2);
 const POLL: Duration = Duration::from_millis(20);
@@ -72,21 +73,27 @@ impl<'a> Term<'a> {
 
     /// Returns once the proxy is stopping and nobody has taken over.
     pub async fn run(mut self, stop: &CancellationToken) -> anyhow::Result<()> {
+        let out_of_patience = async {
+            stop.cancelled().await;
+            sleep(HANDOVER_PATIENCE).await;
+        };
+        tokio::select! {
+            outcome = self.follow_and_hand_over(stop) => outcome,
+            () = out_of_patience => Ok(()),
+        }
+    }
+
+    async fn follow_and_hand_over(&mut self, stop: &CancellationToken) -> anyhow::Result<()> {
         self.introduce().await?;
         while !stop.is_cancelled() {
             self.round(stop).await?;
         }
-        let listeners =
-            self.lease.link.call(&["PUBSUB", "NUMSUB", &self.lease.names.channel]).await?;
-        if self.stream.is_some()
-            && listeners.items().get(1).and_then(|count| count.integer()) > Some(1)
-        {
+        if self.stream.is_some() {
             self.lease.edit(Announce::Election, &[("handover", "1")]).await?;
-            let (deadline, never) = (Instant::now() + HANDOVER_PATIENCE, CancellationToken::new());
             // The slot must live until it is copied. The heir ends this by taking the lease.
-            while Instant::now() < deadline {
+            while count_proxies(&self.lease.link, &self.lease.names).await? > 1 {
                 self.next_beat = self.next_beat.min(Instant::now() + POLL);
-                self.round(&never).await?;
+                self.round(&CancellationToken::new()).await?;
             }
         }
         Ok(())
@@ -197,13 +204,14 @@ impl<'a> Term<'a> {
             self.lease.invalidate(&changes.keys.into_iter().collect::<Vec<_>>()).await?;
             self.vouching.withdraw(self.lease, |map| changes.spoiled.contains(&map)).await?;
         }
-        if let Some((stream, committed)) = self.stream.as_ref().zip(changes.committed) {
-            stream.client.update_applied_lsn(committed);
-        }
+        let Some((stream, (at_us, position))) = self.stream.as_ref().zip(changes.heartbeat) else {
+            return Ok(());
+        };
+        // Only heartbeats are confirmed. The follower sends none once Postgres may count it as a
+        // synchronous standby, so it does not pass for one.
+        stream.client.update_applied_lsn(position);
         // DDL streams nothing, so a heartbeat counts only if the catalog has been read since.
-        if let Some(at_us) = changes.heartbeat_us.filter(|&at_us| at_us > self.as_of_us)
-            && self.cache.rebind().await.is_ok()
-        {
+        if at_us > self.as_of_us && self.cache.rebind().await.is_ok() {
             self.follow_schema().await?;
             self.as_of_us = at_us;
             self.lease.edit(Announce::Heartbeat, &[("as_of", &at_us.to_string())]).await?;
