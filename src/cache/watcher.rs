@@ -125,7 +125,7 @@ impl Watcher {
         }
         let (identity, seen_at) =
             self.first_seen.get_or_insert_with(|| (record.identity.clone(), record.now_us));
-        if *identity != record.identity {
+        if *identity != record.identity || *seen_at > record.now_us {
             (*identity, *seen_at) = (record.identity.clone(), record.now_us);
         }
         // A leased read may be one lease behind on top of this.

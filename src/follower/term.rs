@@ -139,6 +139,10 @@ impl<'a> Term<'a> {
     async fn tick(&mut self) -> anyhow::Result<()> {
         self.next_beat = Instant::now() + self.cache.heartbeat_interval();
         self.lease.renew().await?;
+        if self.as_of_us > self.lease.now_us {
+            // Redis's clock was set back, and no heartbeat would count until it had caught up.
+            self.as_of_us = 0;
+        }
         let mut sweep = self.lease.names.call(&SWEEP);
         let cursor = sweep.arg(&self.sweep_cursor).run(&self.lease.link).await?;
         self.sweep_cursor = cursor.bytes().cloned().context("an odd reply to the sweep script")?;
@@ -195,7 +199,8 @@ impl<'a> Term<'a> {
     }
 
     async fn apply(&mut self, changes: Changes) -> anyhow::Result<()> {
-        if !changes.keys.is_empty() || !changes.spoiled.is_empty() {
+        // A change that affects no map yet must also show before a later heartbeat counts.
+        if !changes.xids.is_empty() {
             // A full batch means a backlog, which is no time to linger.
             if !changes.is_full() {
                 self.last_drop = Instant::now();

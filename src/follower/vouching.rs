@@ -119,7 +119,9 @@ impl Vouching {
         if let Some((scan, deleted)) = &mut self.purge {
             *deleted += scan.delete_page(&lease.link, &lease.names.prefix).await?;
         }
-        let Some((scan, deleted)) = self.purge.take_if(|(scan, _)| scan.is_done()) else {
+        // After a reset, Redis may have old copies back in the part already scanned.
+        let Some((scan, deleted)) = self.purge.take_if(|(scan, _)| scan.is_done() && !lease.reset)
+        else {
             return Ok(());
         };
         lease.link.call(&["UNLINK", &lease.names.absent]).await?;
