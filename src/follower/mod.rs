@@ -1,5 +1,6 @@
 //! The follower: one elected proxy reads the WAL and drops the keys of changed rows.
 
+mod beat;
 mod changes;
 mod lease;
 pub mod pgoutput;
@@ -166,7 +167,7 @@ impl Follower {
                 Some("the new slot waits for running transactions to end".into()),
             );
             lease.renew().await?;
-            term::refuse_to_be_a_standby(&self.cache).await?;
+            beat::refuse_to_be_a_standby(&self.cache).await?;
         }
     }
 

@@ -10,6 +10,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
+use super::beat::{Heartbeat, beat, refuse_to_be_a_standby};
 use super::changes::{Changes, Decoder};
 use super::lease::{Announce, Lease};
 use super::slot::Stream;
@@ -20,7 +21,6 @@ use crate::cache::record::Record;
 use crate::cache::scripts::SWEEP;
 use crate::cache::{Cache, heartbeat};
 use crate::mapping::schema::Schema;
-use crate::postgres::publication;
 use crate::sabotage;
 
 /// Heartbeats go in several times a second, so a stream that is silent for this long is dead.
@@ -147,8 +147,11 @@ impl<'a> Term<'a> {
         let cursor = sweep.arg(&self.sweep_cursor).run(&self.lease.link).await?;
         self.sweep_cursor = cursor.bytes().cloned().context("an odd reply to the sweep script")?;
         if self.beat.is_empty() {
-            let heartbeat =
-                self.stream.as_ref().map(|_| (self.decoder.scope.clone(), self.lease.now_us));
+            let heartbeat = self.stream.as_ref().map(|stream| Heartbeat {
+                slot: stream.slot.clone(),
+                scope: self.decoder.scope.clone(),
+                redis_time_us: self.lease.now_us,
+            });
             self.beat.spawn(beat(self.cache.clone(), heartbeat));
         }
         Ok(())
@@ -244,27 +247,5 @@ impl<'a> Term<'a> {
         }
         self.last_event = Instant::now();
         Ok(())
-    }
-}
-
-/// The part of a tick that talks to Postgres. If Postgres is down, trust lapses by itself.
-async fn beat(cache: Arc<Cache>, heartbeat: Option<(String, i64)>) -> anyhow::Result<()> {
-    let Some((scope, redis_time_us)) = heartbeat else {
-        let _ = cache.rebind().await;
-        return Ok(());
-    };
-    refuse_to_be_a_standby(&cache).await?;
-    let _ = heartbeat::emit(&cache.control, &scope, redis_time_us).await;
-    let (schema, name) = (cache.schema(), cache.config().postgres.publication.clone());
-    if let Ok(published) = publication::publish(&cache.control, &schema, &name).await {
-        super::report_obstacle(&cache, published.err());
-    }
-    Ok(())
-}
-
-pub async fn refuse_to_be_a_standby(cache: &Cache) -> anyhow::Result<()> {
-    match publication::standby_hazard(&cache.control).await {
-        Ok(Some(hazard)) => bail!(hazard),
-        _ => Ok(()),
     }
 }

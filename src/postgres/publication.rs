@@ -87,14 +87,23 @@ pub async fn sql_to_publish(
     if missing.is_empty() {
         return Ok(None);
     }
-    let sql = "SELECT pubinsert AND pubupdate AND pubdelete AND pubtruncate AND NOT pubviaroot \
-               FROM pg_publication WHERE pubname = $1[1]::name";
-    let found = database.query(Statement::new(sql, vec![Param::one(name)])).await?;
+    // Row filters and column lists arrived in Postgres 15, hence the detour through JSON.
+    let sql = "SELECT pubinsert AND pubupdate AND pubdelete AND pubtruncate AND NOT pubviaroot,
+            (SELECT string_agg(prrelid::regclass::text, ', ') FROM pg_publication_rel r
+             WHERE prpubid = p.oid AND prrelid::regclass = ANY ($2::regclass[])
+               AND coalesce(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') IS NOT NULL)
+        FROM pg_publication p WHERE pubname = $1[1]::name";
+    let names = Param::text(missing.iter().map(|table| Some(table.to_string().into())));
+    let found = database.query(Statement::new(sql, vec![Param::one(name), names])).await?;
     let (name, tables) = (quote(name), missing.join(", "));
-    Ok(Some(match found.first().map(|record| record.is_true(0)) {
+    let add = format!("ALTER PUBLICATION {name} ADD TABLE {tables};");
+    Ok(Some(match found.first().map(|record| (record.is_true(0), record.text(1))) {
         None => format!("CREATE PUBLICATION {name} FOR TABLE {tables};"),
-        Some(true) => format!("ALTER PUBLICATION {name} ADD TABLE {tables};"),
-        Some(false) => format!(
+        Some((true, None)) => add,
+        Some((true, Some(filtered))) => {
+            format!("ALTER PUBLICATION {name} DROP TABLE {filtered}; {add}")
+        }
+        Some((false, _)) => format!(
             "ALTER PUBLICATION {name} SET (publish = 'insert, update, delete, truncate', \
              publish_via_partition_root = false);"
         ),
@@ -140,6 +149,20 @@ async fn publish_then(
         ))),
         result => result.map(Ok),
     }
+}
+
+/// Postgres refuses to update a published table that has lost its replica identity.
+pub async fn release_keyless_tables(database: &Database, name: &str) -> Result<(), DbError> {
+    let sql = "SELECT string_agg(t.oid::regclass::text, ', ')
+        FROM pg_publication p JOIN pg_publication_rel ON prpubid = p.oid JOIN pg_class t ON t.oid = prrelid
+        WHERE pubname = $1[1]::name AND relkind = 'r' AND relreplident <> 'f' AND NOT EXISTS (
+            SELECT FROM pg_index WHERE indrelid = t.oid AND indimmediate
+            AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)";
+    let found = database.query(Statement::new(sql, vec![Param::one(name)])).await?;
+    let Some(tables) = found.first().and_then(|record| record.text(0)) else {
+        return Ok(());
+    };
+    alter(database, &format!("ALTER PUBLICATION {} DROP TABLE {tables};", quote(name))).await
 }
 
 pub async fn remove(database: &Database, name: &str) -> Result<(), DbError> {

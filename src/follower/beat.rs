@@ -1,0 +1,56 @@
+//! The part of the follower's tick that talks to Postgres. If Postgres is down, trust lapses by
+//! itself, so only an answer that rules out following is an error here.
+
+use std::sync::Arc;
+
+use anyhow::bail;
+use tokio_postgres::error::SqlState;
+
+use crate::cache::{Cache, heartbeat};
+use crate::postgres::publication;
+use crate::postgres::statement::{Param, Statement};
+
+pub struct Heartbeat {
+    /// The slot whose stream it must come out of.
+    pub slot: String,
+    pub scope: String,
+    pub redis_time_us: i64,
+}
+
+/// With `source = "proxy-only"` there is no heartbeat, and this only looks for DDL.
+pub async fn beat(cache: Arc<Cache>, heartbeat: Option<Heartbeat>) -> anyhow::Result<()> {
+    let Some(Heartbeat { slot, scope, redis_time_us }) = heartbeat else {
+        let _ = cache.rebind().await;
+        return Ok(());
+    };
+    refuse_to_be_a_standby(&cache).await?;
+    let _ = heartbeat::emit(&cache.control, &scope, redis_time_us).await;
+    check_slot(&cache, &slot).await?;
+    let (schema, name) = (cache.schema(), cache.config().postgres.publication.clone());
+    if let Ok(published) = publication::publish(&cache.control, &schema, &name).await {
+        super::report_obstacle(&cache, published.err());
+    }
+    let _ = publication::release_keyless_tables(&cache.control, &name).await;
+    Ok(())
+}
+
+pub async fn refuse_to_be_a_standby(cache: &Cache) -> anyhow::Result<()> {
+    match publication::standby_hazard(&cache.control).await {
+        Ok(Some(hazard)) => bail!(hazard),
+        _ => Ok(()),
+    }
+}
+
+/// After a failover the stream may live on, from a primary that no heartbeat reaches.
+async fn check_slot(cache: &Cache, slot: &str) -> anyhow::Result<()> {
+    let sql = "SELECT FROM pg_replication_slots \
+               WHERE slot_name = $1[1]::name AND database = current_database()";
+    match cache.control.query(Statement::new(sql, vec![Param::one(slot)])).await {
+        Ok(found) if found.is_empty() => {
+            bail!("the WAL stream does not come from the database that postgres.url reaches")
+        }
+        // A shutdown waits for the stream to end.
+        Err(error) if error.is(&SqlState::CANNOT_CONNECT_NOW) => bail!("Postgres: {error}"),
+        _ => Ok(()),
+    }
+}
