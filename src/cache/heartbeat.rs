@@ -100,6 +100,14 @@ impl Cache {
             self.outlast_read_leases(Instant::now()).await;
         };
         // After max_staleness, no proxy trusts a record from before the call.
-        let _ = tokio::time::timeout(self.config().changes.max_staleness, followed).await;
+        let of_follower = self
+            .trust
+            .reading
+            .borrow()
+            .as_ref()
+            .map_or(Duration::ZERO, |record| record.max_staleness);
+        let _ =
+            tokio::time::timeout(of_follower.max(self.config().changes.max_staleness), followed)
+                .await;
     }
 }

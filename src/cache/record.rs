@@ -25,6 +25,8 @@ pub struct Record {
     pub handing_over: bool,
     /// Every transaction committed before this has been applied.
     pub as_of_us: i64,
+    /// The follower's. No proxy trusts an older heartbeat, whatever its own setting is.
+    pub max_staleness: Duration,
     pub fingerprints: HashSet<u64>,
     /// From the ownership record.
     pub owned: HashSet<String>,
@@ -40,7 +42,7 @@ impl Record {
         let identity = identity.text().unwrap_or_default();
         let current = fields.field("redis").and_then(Frame::text) == Some(identity);
         let text = |name| fields.field(name)?.text().filter(|_| current).map(str::to_owned);
-        let number = |name| text(name).and_then(|text| text.parse().ok()).unwrap_or(0);
+        let number = |name| -> i64 { text(name).and_then(|text| text.parse().ok()).unwrap_or(0) };
         Ok(Self {
             asked,
             now_us: now.integer().unwrap_or(0),
@@ -51,6 +53,7 @@ impl Record {
             slot: fields.field("slot").and_then(Frame::text).map(str::to_owned),
             handing_over: text("handover").is_some(),
             as_of_us: number("as_of"),
+            max_staleness: Duration::from_micros(number("max_staleness").unsigned_abs()),
             fingerprints: if current { fingerprints(fields) } else { HashSet::new() },
             owned: owned.items().iter().filter_map(Frame::text).map(str::to_owned).collect(),
         })

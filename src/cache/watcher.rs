@@ -129,8 +129,8 @@ impl Watcher {
             (*identity, *seen_at) = (record.identity.clone(), record.now_us);
         }
         // A leased read may be one lease behind on top of this.
-        let allowed = config.changes.max_staleness - config.local_cache.read_lease;
-        let left = allowed.saturating_sub(record.lag());
+        let bound = config.changes.max_staleness.min(record.max_staleness);
+        let left = bound.saturating_sub(config.local_cache.read_lease).saturating_sub(record.lag());
         Some(record.asked + if record.as_of_us >= *seen_at { left } else { Duration::ZERO })
     }
 

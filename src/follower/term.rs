@@ -102,7 +102,8 @@ impl<'a> Term<'a> {
     /// Fills in what a new or lost record lacks.
     async fn introduce(&mut self) -> anyhow::Result<()> {
         let slot = self.stream.as_ref().map_or("", |stream| &stream.slot);
-        self.lease.edit(Announce::Nothing, &[("slot", slot)]).await?;
+        let bound = self.cache.config().changes.max_staleness.as_micros().to_string();
+        self.lease.edit(Announce::Nothing, &[("slot", slot), ("max_staleness", &bound)]).await?;
         let record = Record::read(&self.lease.link, &self.lease.names).await?;
         self.decoder.scope = heartbeat::scope(&record.identity, &self.lease.names.channel);
         (self.as_of_us, self.next_beat) = (record.as_of_us, Instant::now());
