@@ -54,7 +54,8 @@ struct Fetch<'a> {
     atomic: bool,
     /// Set once a standby's answer has had to be discarded.
     from_primary: bool,
-    started: Instant,
+    /// When it first found another reader loading.
+    waiting_since: Option<Instant>,
     reads: Vec<Option<Read>>,
 }
 
@@ -68,8 +69,15 @@ impl Cache {
     ) -> Vec<Read> {
         let epoch = epoch.filter(|_| keys.len() <= MAX_KEYS);
         let (started, reads) = (Instant::now(), vec![None; keys.len()]);
-        let mut fetch =
-            Fetch { cache: self, keys: &keys, epoch, atomic, from_primary: false, started, reads };
+        let mut fetch = Fetch {
+            cache: self,
+            keys: &keys,
+            epoch,
+            atomic,
+            from_primary: false,
+            waiting_since: None,
+            reads,
+        };
         let mut open: Vec<_> = (0..keys.len()).collect();
         let mut pause = Duration::from_millis(1);
         loop {
@@ -113,6 +121,10 @@ impl<'a> Fetch<'a> {
         let keys: Vec<_> = places.iter().map(|&place| self.keys[place].clone()).collect();
         let stamp = |key: &Key| epoch.local.as_ref().map(|local| local.stamp(&key.name));
         let stamps: Vec<_> = keys.iter().map(|key| stamp(key).unwrap_or_default()).collect();
+        // Judged before asking: a load of this proxy's that ends meanwhile makes the answer obsolete.
+        let impatient = self.waiting_since.is_some_and(|since| since.elapsed() > PATIENCE);
+        let takes_over = |key: &Key| impatient && !self.cache.loading.contains(&key.name);
+        let take_overs: Vec<_> = keys.iter().map(takes_over).collect();
         let Ok(Some(answers)) = epoch.acquires.submit(keys, places.len()).await else {
             self.cache.trust.doubt(epoch);
             misses.extend(places.iter().copied().map(Miss::bypass));
@@ -121,7 +133,9 @@ impl<'a> Fetch<'a> {
         let all_cached =
             misses.is_empty() && answers.iter().all(|a| matches!(a, Acquired::Copy(..)));
         let needs_snapshot = self.atomic && !all_cached;
-        for ((&place, stamp), answer) in places.iter().zip(stamps).zip(answers) {
+        for (((&place, stamp), takes_over), answer) in
+            places.iter().zip(stamps).zip(take_overs).zip(answers)
+        {
             let key = &self.keys[place];
             match answer {
                 Acquired::Copy(value, life) if !needs_snapshot => {
@@ -140,9 +154,8 @@ impl<'a> Fetch<'a> {
                     });
                 }
                 Acquired::Loading(token) if !needs_snapshot => {
-                    if let Some(mark) =
-                        (self.started.elapsed() > PATIENCE).then(|| self.mark(key)).flatten()
-                    {
+                    self.waiting_since.get_or_insert_with(Instant::now);
+                    if let Some(mark) = takes_over.then(|| self.mark(key)).flatten() {
                         misses.push(Miss {
                             place,
                             token: Some((token, stamp)),
