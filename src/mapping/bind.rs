@@ -12,7 +12,7 @@ use super::pattern::Pattern;
 use super::schema::{Dependent, Route, Schema};
 use super::stats::Stats;
 use super::table::Table;
-use crate::config::{Config, MapConfig, Mode, Shape, TableName};
+use crate::config::{Config, MapConfig, Mode, Shape, Source, TableName};
 
 pub type Tables = HashMap<TableName, Table>;
 
@@ -79,6 +79,10 @@ fn origins<'a>(
         let table = find(&also.table)?;
         fit::check_source(table, &columns, source)?;
         origins.push((table, columns));
+    }
+    // Last, so that nobody alters a table for a map that is wrong anyway.
+    if source == Source::Wal {
+        origins.iter().try_for_each(|(table, key)| fit::check_identity(table, key))?;
     }
     Ok(origins)
 }
@@ -210,7 +214,7 @@ impl Binder<'_> {
             [map.mode == Mode::Aside, map.mode == Mode::WriteBehind, map.fill_timeout],
             [matches!(map.shape, Shape::Json(_)), members, value_columns(map)],
             earlier.map(Pattern::signature).collect::<Vec<_>>(),
-            [self.config.changes.source == crate::config::Source::Wal],
+            [self.config.changes.source == Source::Wal],
             self.config.local_cache.read_lease,
             origins.iter().map(|(table, key)| (&table.signature, key)).collect::<Vec<_>>(),
         ]);

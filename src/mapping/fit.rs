@@ -72,7 +72,7 @@ pub fn check_map(map: &MapConfig, table: &Table, source: Source) -> Result<(), S
     Ok(())
 }
 
-/// Checks that a change to a row of `table` tells which key it affects.
+/// Checks that each row of `table` has a key that the proxy can spell.
 pub fn check_source(table: &Table, key: &[&str], source: Source) -> Result<(), String> {
     let name = &table.sql_name;
     if !matches!(table.kind, 'r' | 'p') {
@@ -99,13 +99,11 @@ pub fn check_source(table: &Table, key: &[&str], source: Source) -> Result<(), S
             ));
         }
     }
-    match source {
-        Source::Wal => check_identity(table, key),
-        Source::ProxyOnly => Ok(()),
-    }
+    Ok(())
 }
 
-fn check_identity(table: &Table, key: &[&str]) -> Result<(), String> {
+/// Checks that the WAL says which key a changed row had.
+pub fn check_identity(table: &Table, key: &[&str]) -> Result<(), String> {
     let (mut fixes, name) = (String::new(), &table.sql_name);
     for leaf in &table.leaves {
         let leaf_name = &leaf.sql_name;

@@ -162,7 +162,8 @@ pub async fn release_keyless_tables(database: &Database, name: &str) -> Result<(
     let Some(tables) = found.first().and_then(|record| record.text(0)) else {
         return Ok(());
     };
-    alter(database, &format!("ALTER PUBLICATION {} DROP TABLE {tables};", quote(name))).await
+    alter(database, &format!("ALTER PUBLICATION {} DROP TABLE {tables};", quote(name)), "COMMIT")
+        .await
 }
 
 pub async fn remove(database: &Database, name: &str) -> Result<(), DbError> {
