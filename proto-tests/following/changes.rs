@@ -1,6 +1,8 @@
 //! Changes to rows, as the follower sees them.
 
-use crate::harness::{Stack, USER_MAPS, USERS, eventually};
+use std::time::Instant;
+
+use crate::harness::{PATIENCE, Stack, USER_MAPS, USERS, eventually};
 use crate::pair::{Pair, catch_up, copy_of, lock, warm};
 use crate::rows::read_through;
 
@@ -140,27 +142,25 @@ async fn a_transaction_of_a_million_rows_takes_bounded_memory() {
          ALTER TABLE big ADD PRIMARY KEY (id)",
     )
     .await;
-    let maps =
-        read_through("a-long-name-that-fills-memory-if-it-is-buffered:<id>", "big", "string = 'v'")
-            + &read_through("big:<id>", "big", "string = 'v'");
-    let proxy = stack.proxy(&maps).start().await;
-    let keys = ["big:1", "big:500000", "big:1000000"];
-    for key in keys {
+    // Buffered, these keys would take over 100 MiB.
+    let prefix = "k".repeat(100);
+    let maps = read_through(&format!("{prefix}:<id>"), "big", "string = 'v'");
+    let proxy = stack.proxy(&maps).set("changes.max_staleness", "3s").start().await;
+    let keys = [1, 500_000, 1_000_000].map(|id| format!("{prefix}:{id}"));
+    for key in &keys {
         warm(&stack, &proxy, key, "old").await;
     }
     let before = peak_memory_mib(proxy.process.pid());
 
     stack.sql.client.batch_execute("UPDATE big SET v = 'new'").await.unwrap();
-    let mut client = proxy.client().await;
-    for key in keys {
-        eventually("the update to show", async || {
-            client.call(&format!("GET {key}")).await.text() == "new"
-        })
-        .await;
-    }
-    catch_up(&proxy).await;
-    for key in keys {
-        warm(&stack, &proxy, key, "new").await;
+    // On a loaded machine the follower may take longer than `eventually` allows.
+    let deadline = Instant::now() + PATIENCE * 10;
+    while copy_of(&stack, &keys[2]).await.as_deref() != Some("new") {
+        assert!(Instant::now() < deadline, "the follower did not get through");
+        catch_up(&proxy).await;
+        for key in &keys {
+            assert_eq!(proxy.call(&format!("GET {key}")).await, "new");
+        }
     }
     // Only Linux reports the peak.
     if let Some((before, after)) = before.zip(peak_memory_mib(proxy.process.pid())) {

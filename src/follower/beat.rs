@@ -23,9 +23,9 @@ pub async fn beat(cache: Arc<Cache>, heartbeat: Option<Heartbeat>) -> anyhow::Re
         let _ = cache.rebind().await;
         return Ok(());
     };
-    refuse_to_be_a_standby(&cache).await?;
+    check_stream(&cache, &slot).await?;
     let _ = heartbeat::emit(&cache.control, &scope, redis_time_us).await;
-    check_slot(&cache, &slot).await?;
+
     let (schema, name) = (cache.schema(), cache.config().postgres.publication.clone());
     if let Ok(published) = publication::publish(&cache.control, &schema, &name).await {
         super::report_obstacle(&cache, published.err());
@@ -41,8 +41,10 @@ pub async fn refuse_to_be_a_standby(cache: &Cache) -> anyhow::Result<()> {
     }
 }
 
-/// After a failover the stream may live on, from a primary that no heartbeat reaches.
-async fn check_slot(cache: &Cache, slot: &str) -> anyhow::Result<()> {
+/// Fails if the stream must be given up.
+pub async fn check_stream(cache: &Cache, slot: &str) -> anyhow::Result<()> {
+    refuse_to_be_a_standby(cache).await?;
+    // After a failover the stream may live on, from a primary that no heartbeat reaches.
     let sql = "SELECT FROM pg_replication_slots \
                WHERE slot_name = $1[1]::name AND database = current_database()";
     match cache.control.query(Statement::new(sql, vec![Param::one(slot)])).await {

@@ -10,7 +10,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::beat::{Heartbeat, beat, refuse_to_be_a_standby};
+use super::beat::{Heartbeat, beat, check_stream};
 use super::changes::{Changes, Decoder};
 use super::lease::{Announce, Lease};
 use super::slot::Stream;
@@ -243,7 +243,8 @@ impl<'a> Term<'a> {
             }
             if self.lease.renewed.elapsed() > self.cache.heartbeat_interval() {
                 self.lease.renew().await?;
-                refuse_to_be_a_standby(self.cache).await?;
+                check_stream(self.cache, self.stream.as_ref().map_or("", |stream| &stream.slot))
+                    .await?;
             }
         }
         self.last_event = Instant::now();
