@@ -96,7 +96,7 @@ impl Cache {
             return;
         }
         if let Ok(links) = self.trust.links()
-            && let Ok(messages) = self.claim_patterns(&links, &schema).await
+            && let Ok(messages) = self.claim_patterns(&links.shards, &schema).await
         {
             messages.iter().for_each(|message| tracing::error!("{message}"));
             *complaints = unowned().collect();

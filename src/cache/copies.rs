@@ -9,10 +9,11 @@ use foldhash::{HashMap, HashSet};
 use super::entry::Entry;
 use super::links::Links;
 use super::scripts::{ACQUIRE, Copy, FILL, GIVE_BACK, MAX_KEYS, new_token, push_copy};
+use super::shards::Shard;
 use crate::batch::Work;
 use crate::mapping::map::{Key, Layout};
 use crate::mapping::ops::Value;
-use crate::redis::Script;
+use crate::redis::{RedisError, Script};
 use crate::resp::Frame;
 use crate::sabotage;
 
@@ -60,7 +61,9 @@ impl Work for Acquire {
             })
         };
         let places: Vec<_> = jobs.iter().flatten().map(place_of).collect();
-        let Some(mut found) = self.acquire(&distinct).await else {
+        let acquire = |shard, keys| self.acquire(shard, keys);
+        let Ok(mut found) = self.0.links.shards.scatter(distinct, |key| &key.name, acquire).await
+        else {
             return vec![None; jobs.len()];
         };
         let mut answers = places.into_iter().map(|place| match found[place].clone() {
@@ -75,15 +78,18 @@ impl Work for Acquire {
 }
 
 impl Acquire {
-    async fn acquire(&self, keys: &[&Key]) -> Option<Vec<Acquired>> {
-        let Channel { links, epoch } = &self.0;
+    async fn acquire(&self, shard: &Shard, keys: Vec<&Key>) -> Result<Vec<Acquired>, RedisError> {
         let granted = Bytes::from(new_token());
         let shapes: Vec<_> =
             keys.iter().map(|k| if k.map.is_hash() { b'h' } else { b's' }).collect();
-        let mut call = links.names.call(&ACQUIRE);
-        call.arg(epoch).arg(&granted).arg(shapes);
+        let mut call = shard.call(&ACQUIRE);
+        call.arg(&self.0.epoch).arg(&granted).arg(shapes);
         keys.iter().fold(&mut call, |call, key| call.key(&key.name));
-        let reply = links.run(&call).await.ok()?;
+        let answers = Self::decode(&shard.run(&call).await?, &keys, &granted);
+        answers.ok_or_else(|| RedisError::unavailable("the epoch has ended"))
+    }
+
+    fn decode(reply: &Frame, keys: &[&Key], granted: &Bytes) -> Option<Vec<Acquired>> {
         let (now, pairs) =
             reply.items().split_first().filter(|(_, p)| p.len() == keys.len() * 2)?;
         let seen_at_ms = now.integer()?;
@@ -145,25 +151,34 @@ impl Work for Fill {
         };
         let all: Vec<_> = jobs.iter().flatten().map(first).collect();
         let sent: Vec<_> = all.iter().flatten().copied().collect();
-        let reply = match self.fill(&FILL, &sent, true).await {
-            Err(error) if error.has_code(&["OOM"]) => self.fill(&GIVE_BACK, &sent, false).await,
-            result => result,
-        };
-        let mut verdicts = reply.as_ref().map_or(&[][..], Frame::items).iter();
-        let mut stored =
-            all.iter().map(|sent| sent.is_some() && verdicts.next() == Some(&Frame::Integer(1)));
+        let fill = |shard, fillings| self.fill(shard, fillings);
+        let verdicts = self.0.links.shards.scatter(sent, |filling| &filling.name, fill).await;
+        let mut verdicts = verdicts.unwrap_or_default().into_iter();
+        let mut stored = all.iter().map(|sent| sent.is_some() && verdicts.next() == Some(true));
         jobs.iter().map(|job| stored.by_ref().take(job.len()).collect()).collect()
     }
 }
 
 impl Fill {
-    async fn fill(
+    async fn fill(&self, shard: &Shard, fillings: Vec<&Filling>) -> Result<Vec<bool>, RedisError> {
+        let reply = match self.send(shard, &FILL, &fillings, true).await {
+            Err(error) if error.has_code(&["OOM"]) => {
+                self.send(shard, &GIVE_BACK, &fillings, false).await
+            }
+            result => result,
+        }?;
+        let stored = |nth| reply.items().get(nth) == Some(&Frame::Integer(1));
+        Ok((0..fillings.len()).map(stored).collect())
+    }
+
+    async fn send(
         &self,
+        shard: &Shard,
         script: &'static Script,
         fillings: &[&Filling],
         store: bool,
-    ) -> Result<Frame, crate::redis::RedisError> {
-        let mut call = self.0.links.names.call(script);
+    ) -> Result<Frame, RedisError> {
+        let mut call = shard.call(script);
         call.arg(&self.0.epoch);
         for Filling { name, token, copy } in fillings {
             let copy = copy.as_ref().filter(|_| store).map(|(entry, life)| Copy {
@@ -172,6 +187,6 @@ impl Fill {
             });
             push_copy(call.key(name).arg(&token.text), copy);
         }
-        self.0.links.run(&call).await
+        shard.run(&call).await
     }
 }

@@ -4,14 +4,40 @@ use std::time::{Duration, Instant};
 
 use indexmap::IndexMap;
 
+use super::dropping::Dropping;
 use super::entry::unix_millis;
 use super::read::Wanted;
 use super::scripts::{EVICT, MAX_KEYS};
+use super::shards::{Shard, Shards};
 use super::{Cache, Failure};
 use crate::mapping::map::Key;
 use crate::mapping::ops::Edit;
 use crate::mapping::unit::{Seen, Unit, View};
+use crate::redis::RedisError;
 use crate::resp::{Protocol, Writer};
+
+/// A new life for each key's copy.
+struct Lives<'a>(&'a [(&'a Key, Duration)]);
+
+impl Dropping for Lives<'_> {
+    /// How many copies were deleted.
+    type Output = i64;
+
+    fn keys(&self) -> impl Iterator<Item = &Key> {
+        self.0.iter().map(|(key, _)| *key).collect::<Vec<_>>().into_iter()
+    }
+
+    async fn run(&self, shards: &Shards) -> Result<i64, RedisError> {
+        let deleted = shards.scatter(self.0.to_vec(), |(key, _)| &key.name, set_lives).await?;
+        Ok(deleted.into_iter().sum())
+    }
+}
+
+async fn set_lives(shard: &Shard, lives: Vec<(&Key, Duration)>) -> Result<Vec<i64>, RedisError> {
+    let mut call = shard.call(&EVICT);
+    lives.iter().fold(&mut call, |call, (key, life)| call.key(&key.name).number(life.as_millis()));
+    Ok(vec![shard.run(&call).await?.integer().unwrap_or(0)])
+}
 
 impl Cache {
     /// Drops the keys, and returns how many had a copy.
@@ -20,14 +46,9 @@ impl Cache {
     }
 
     async fn set_lives(&self, lives: &[(&Key, Duration)]) -> Result<i64, Failure> {
-        let links = self.trust.links_for(lives.iter().map(|(key, _)| *key))?;
         let mut deleted = 0;
         for chunk in lives.chunks(MAX_KEYS) {
-            let mut call = links.names.call(&EVICT);
-            chunk
-                .iter()
-                .fold(&mut call, |call, (key, life)| call.key(&key.name).number(life.as_millis()));
-            deleted += links.run(&call).await?.integer().unwrap_or(0);
+            deleted += self.drop_with(&Lives(chunk)).await?;
         }
         self.outlast_read_leases(Instant::now()).await;
         Ok(deleted)

@@ -132,16 +132,23 @@ impl<'a> Fetch<'a> {
         };
         let all_cached =
             misses.is_empty() && answers.iter().all(|a| matches!(a, Acquired::Copy(..)));
-        let needs_snapshot = self.atomic && !all_cached;
+        // Two shards answer at two instants.
+        let shard = |&place: &usize| epoch.links.shards.place(&self.keys[place].name);
+        let spans_shards = || places.windows(2).any(|pair| shard(&pair[0]) != shard(&pair[1]));
+        let needs_snapshot = self.atomic && (!all_cached || spans_shards());
         for (((&place, stamp), takes_over), answer) in
             places.iter().zip(stamps).zip(take_overs).zip(answers)
         {
             let key = &self.keys[place];
             match answer {
-                Acquired::Copy(value, life) if !needs_snapshot => {
+                Acquired::Copy(value, life) => {
                     let entry = Arc::new(Entry { value, deadline: asked + life });
                     if let Some(local) = &epoch.local {
                         local.store(&key.name, entry.clone(), stamp);
+                    }
+                    if needs_snapshot {
+                        misses.push(Miss::bypass(place));
+                        continue;
                     }
                     key.map.stats.redis_hits.add(1);
                     self.reads[place] = Some(Ok(entry));

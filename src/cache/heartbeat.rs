@@ -35,6 +35,7 @@ pub async fn emit(database: &Database, scope: &str, redis_time_us: i64) -> Resul
 pub struct Beat {
     pub trust: Arc<Trust>,
     pub database: Database,
+    pub channel: String,
 }
 
 #[derive(Clone)]
@@ -63,13 +64,11 @@ impl Work for Beat {
 impl Beat {
     async fn send(&self) -> Option<Sent> {
         let links = self.trust.links().ok()?;
-        let record = Record::read(&links.scripts, &links.names).await.ok()?;
+        let record = Record::read(&links.shards).await.ok()?;
         if record.fingerprints.is_empty() {
-            return links.announce_new_epoch().await.ok().map(|()| Sent::NoNeed);
+            return links.shards.announce_new_epoch().await.ok().map(|()| Sent::NoNeed);
         }
-        emit(&self.database, &scope(&record.identity, &links.names.channel), record.now_us)
-            .await
-            .ok()?;
+        emit(&self.database, &scope(&record.identity, &self.channel), record.now_us).await.ok()?;
         Some(Sent::Heartbeat { identity: record.identity, at_us: record.now_us })
     }
 }

@@ -5,6 +5,7 @@ use std::fmt::Write;
 use bytes::Bytes;
 
 use super::scripts::CENSUS;
+use super::shards::Shard;
 use super::{Cache, Failure};
 use crate::mapping::map::Key;
 use crate::postgres::sql;
@@ -19,19 +20,24 @@ pub struct Census {
 
 impl Cache {
     pub async fn census(&self) -> Result<Census, Failure> {
-        let (links, names) = (self.trust.links()?, &self.names);
-        let mut call = super::behind::queue::call(names, &CENSUS);
-        let reply = links.run(call.key(&names.owned).arg(&names.prefix)).await?;
-        let number = |nth: usize| reply.items().get(nth).and_then(Frame::integer).unwrap_or(0);
-        let random = reply.items().get(2).and_then(Frame::bytes).cloned();
-        Ok(Census { own: number(0), others: number(1), random })
+        let links = self.trust.links()?;
+        let replies = links.shards.run_on_all(|shard| {
+            let mut call = super::behind::queue::call(&shard.names, &CENSUS);
+            call.key(&shard.names.owned).arg(&shard.names.prefix);
+            call
+        });
+        let replies = replies.await?;
+        let column = |nth: usize| replies.iter().filter_map(move |reply| reply.items().get(nth));
+        let sum = |nth| column(nth).filter_map(Frame::integer).sum();
+        let random = fastrand::choice(column(2).filter_map(Frame::bytes).collect::<Vec<_>>());
+        Ok(Census { own: sum(0), others: sum(1), random: random.cloned() })
     }
 
     /// Call when a client has emptied or swapped the mapped database, which Redis does not announce.
     pub async fn database_replaced(&self) {
         if let Ok(links) = self.trust.links() {
-            let _ = links.announce_new_epoch().await;
-            let _ = self.record_claims(&links).await;
+            let _ = links.shards.announce_new_epoch().await;
+            let _ = self.record_claims(&links.shards).await;
             self.outlast_read_leases(std::time::Instant::now()).await;
         }
     }
@@ -66,12 +72,13 @@ impl Cache {
     }
 
     async fn state_in_redis(&self, key: &Key) -> Result<String, Failure> {
-        let (links, names) = (self.trust.links()?, &self.names);
+        let links = self.trust.links()?;
+        let Shard { link, names, .. } = links.shards.of(&key.name);
         let has_field = async |hash: &str| {
-            let reply = links.scripts.call(&[b"HEXISTS", hash.as_bytes(), &key.name]).await?;
+            let reply = link.call(&[b"HEXISTS", hash.as_bytes(), &key.name]).await?;
             Ok::<_, Failure>(reply == Frame::Integer(1))
         };
-        Ok(match links.scripts.call(&[&b"PTTL"[..], &key.name]).await?.integer() {
+        Ok(match link.call(&[&b"PTTL"[..], &key.name]).await?.integer() {
             Some(life @ 0..) => format!("cached for {life} ms more"),
             _ if has_field(&names.absent).await? => "cached as absent".into(),
             _ if has_field(&names.guards).await? => "not cached; being loaded or written".into(),

@@ -4,6 +4,7 @@ mod barrier;
 pub mod behind;
 mod binding;
 mod copies;
+mod dropping;
 mod entry;
 mod epoch;
 mod evict;
@@ -17,6 +18,7 @@ pub mod ownership;
 mod read;
 pub mod record;
 pub mod scripts;
+pub mod shards;
 mod standby;
 mod tracking;
 pub mod trust;
@@ -105,9 +107,9 @@ impl Cache {
         let standby = |url| Database::new(postgres, url, postgres.pool_size);
         let standby = postgres.replica_url.as_ref().map(standby).transpose()?;
         let trust = Arc::<Trust>::default();
+        let names = Arc::new(Names::new(&config.redis));
         Ok(Arc::new(Self {
             endpoint: Arc::new(Endpoint::new(&config.redis)?),
-            names: Arc::new(Names::new(&config.redis)),
             schema: ArcSwap::from_pointee(Schema::unbound(
                 &config.maps,
                 "the catalog has not been read yet",
@@ -127,11 +129,13 @@ impl Cache {
             heartbeats: Batcher::new(heartbeat::Beat {
                 trust: trust.clone(),
                 database: control.clone(),
+                channel: names.channel.clone(),
             }),
             tracking: tracking::Tracking::default(),
             config: ArcSwap::from_pointee(config),
             database,
             control,
+            names,
             trust,
         }))
     }

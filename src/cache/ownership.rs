@@ -5,23 +5,27 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::future::join_all;
 
 use super::Cache;
-use super::links::Links;
 use super::record::Record;
 use super::scripts::CLAIM;
+use super::shards::{Shard, Shards};
 use crate::glob;
 use crate::mapping::map::Map;
 use crate::mapping::schema::Schema;
-use crate::redis::{Link, RedisError};
-use crate::resp::Frame;
+use crate::redis::RedisError;
+use crate::resp::{self, Frame};
+
+const START: Bytes = Bytes::from_static(b"0");
 
 /// Walks the keys of some maps, a page at a time, so that Redis serves others in between.
 pub struct KeyScan {
     schema: Arc<Schema>,
     pub maps: Vec<Arc<Map>>,
     glob: String,
-    cursor: Option<Bytes>,
+    /// The shard that is being walked, and the cursor there.
+    cursor: Option<(usize, Bytes)>,
 }
 
 impl KeyScan {
@@ -30,7 +34,7 @@ impl KeyScan {
             [only] => only.pattern.glob(),
             _ => glob::escape(&common_prefix(&maps)) + "*",
         };
-        let cursor = (!maps.is_empty()).then(|| Bytes::from_static(b"0"));
+        let cursor = (!maps.is_empty()).then_some((0, START));
         Self { schema, maps, glob, cursor }
     }
 
@@ -39,18 +43,18 @@ impl KeyScan {
     }
 
     /// The next keys that belong to the maps, each with its map.
-    pub async fn page(
-        &mut self,
-        link: &Link,
-        own_prefix: &str,
-    ) -> Result<Vec<(Bytes, Arc<Map>)>, RedisError> {
-        let Some(cursor) = &self.cursor else { return Ok(Vec::new()) };
+    pub async fn page(&mut self, shards: &Shards) -> Result<Vec<(Bytes, Arc<Map>)>, RedisError> {
+        let Some((place, cursor)) = &self.cursor else { return Ok(Vec::new()) };
+        let Shard { link, names: own, .. } = &shards.all[*place];
         let scan: [&[u8]; 6] = [b"SCAN", cursor, b"MATCH", self.glob.as_bytes(), b"COUNT", b"1000"];
         let reply = link.call(&scan).await?;
         let [Frame::String(next), Frame::Array(names)] = reply.items() else {
             return Err(RedisError::unavailable("an odd reply to SCAN"));
         };
-        self.cursor = (next != "0").then(|| next.clone());
+        self.cursor = match *next == START {
+            true => (place + 1 < shards.all.len()).then_some((place + 1, START)),
+            false => Some((*place, next.clone())),
+        };
         let with_map = |name: &Bytes| {
             let map = self.schema.route(name)?.0.map.as_ref().ok()?;
             self.maps
@@ -60,23 +64,25 @@ impl KeyScan {
         };
         let names = names.iter().filter_map(Frame::bytes);
         Ok(names
-            .filter(|name| !name.starts_with(own_prefix.as_bytes()))
+            .filter(|name| !name.starts_with(own.prefix.as_bytes()))
             .filter_map(with_map)
             .collect())
     }
 
     /// Deletes the next page of keys, and returns how many there were.
-    pub async fn delete_page(
-        &mut self,
-        link: &Link,
-        own_prefix: &str,
-    ) -> Result<usize, RedisError> {
-        let names = self.page(link, own_prefix).await?.into_iter().map(|(name, _)| name);
-        let unlink: Vec<_> = [Bytes::from_static(b"UNLINK")].into_iter().chain(names).collect();
-        if unlink.len() > 1 {
-            link.call(&unlink).await?;
+    pub async fn delete_page(&mut self, shards: &Shards) -> Result<usize, RedisError> {
+        let shard = &shards.all[self.cursor.as_ref().map_or(0, |(place, _)| *place)];
+        let names: Vec<_> = self.page(shards).await?.into_iter().map(|(name, _)| name).collect();
+        // A Cluster takes one slot's keys at a time, and refuses those that it does not serve.
+        let most = if shard.node.is_some() { 1 } else { usize::MAX };
+        let unlink = |names: &[Bytes]| resp::command(&[&["UNLINK".into()], names].concat());
+        let commands: Vec<_> = names.chunks(most).map(unlink).collect();
+        for result in
+            join_all(commands.iter().map(|c| shard.link.exchange(c)).collect::<Vec<_>>()).await
+        {
+            result.or_else(|e| if e.has_code(&["MOVED"]) { Ok(Frame::Nil) } else { Err(e) })?;
         }
-        Ok(unlink.len() - 1)
+        Ok(names.len())
     }
 }
 
@@ -102,16 +108,16 @@ impl Cache {
     /// Claims the schema's patterns. Returns a message for each that has someone else's keys.
     pub async fn claim_patterns(
         &self,
-        links: &Links,
+        shards: &Shards,
         schema: &Arc<Schema>,
     ) -> Result<Vec<String>, RedisError> {
-        let found = self.foreign_keys(links, schema).await?;
+        let found = self.foreign_keys(shards, schema).await?;
         let is_ours = |map: &&Arc<Map>| !found.iter().any(|(_, foreign)| Arc::ptr_eq(foreign, map));
         schema
             .maps()
             .filter(is_ours)
             .for_each(|map| _ = self.claimed.insert(map.pattern.signature()));
-        self.record_claims(links).await?;
+        self.record_claims(shards).await?;
         self.keep_claims(schema);
         Ok(found.iter().map(complaint).collect())
     }
@@ -119,11 +125,10 @@ impl Cache {
     /// One key of someone else's for each pattern that matches any. Changes nothing.
     pub async fn foreign_keys(
         &self,
-        links: &Links,
+        shards: &Shards,
         schema: &Arc<Schema>,
     ) -> Result<Vec<(Bytes, Arc<Map>)>, RedisError> {
-        let names = &links.names;
-        let mut recorded = Record::read(&links.scripts, names).await?.owned;
+        let mut recorded = Record::read(shards).await?.owned;
         let is_new = |map: &&Arc<Map>| {
             let signature = map.pattern.signature();
             !recorded.contains(&signature) && !self.claimed.contains(&signature)
@@ -132,14 +137,14 @@ impl Cache {
         let mut scan = KeyScan::new(schema.clone(), new.cloned().collect());
         let mut found: Vec<(Bytes, Arc<Map>)> = Vec::new();
         while !scan.is_done() && !scan.maps.is_empty() {
-            for (name, map) in scan.page(&links.scripts, &names.prefix).await? {
+            for (name, map) in scan.page(shards).await? {
                 if scan.maps.extract_if(.., |other| Arc::ptr_eq(other, &map)).count() > 0 {
                     found.push((name, map));
                 }
             }
         }
         // A proxy that started beside this one may have claimed the pattern and stored since.
-        recorded = Record::read(&links.scripts, names).await?.owned;
+        recorded = Record::read(shards).await?.owned;
         found.retain(|(_, map)| !recorded.contains(&map.pattern.signature()));
 
         Ok(found)
@@ -153,10 +158,13 @@ impl Cache {
     }
 
     /// Also puts the claims back after a flush.
-    pub(super) async fn record_claims(&self, links: &Links) -> Result<(), RedisError> {
-        let mut call = links.names.call(&CLAIM);
-        call.key(&links.names.owned);
-        self.claimed.iter().for_each(|signature| _ = call.arg(&*signature));
-        links.run(&call).await.map(drop)
+    pub(super) async fn record_claims(&self, shards: &Shards) -> Result<(), RedisError> {
+        let claim = |shard: &Shard| {
+            let mut call = shard.call(&CLAIM);
+            call.key(&shard.names.owned);
+            self.claimed.iter().for_each(|signature| _ = call.arg(&*signature));
+            call
+        };
+        shards.run_on_all(claim).await.map(drop)
     }
 }

@@ -91,7 +91,7 @@ impl Cache {
 }
 
 /// An entry counts if it was there before a barrier and no invalidation has come for it by the
-/// end of that barrier. All such entries were current together, when Redis answered it.
+/// end of that barrier. All such entries were current together, when it was sent.
 async fn from_memory(
     epoch: &Epoch,
     keys: &[Wanted<'_>],
@@ -106,14 +106,14 @@ async fn from_memory(
         let entry = local.get(&key.name).filter(|entry| entry.deadline > arrival);
         entry.filter(|_| epoch.vouches_for(key.map)).map(|entry| (entry, stamp))
     };
-    let barrier = &epoch.links.barrier;
+    let barriers = epoch.links.barriers(keys.iter().map(|key| &*key.name));
     // Judged before the entries are looked up, so that the barrier's invalidations precede them.
-    let covered = !together && barrier.covers(arrival);
+    let covered = !together && barriers.cover(arrival);
     let found: Vec<_> = keys.iter().map(look).collect();
     if found.iter().all(Option::is_none) {
         return Vec::new();
     }
-    if !covered && !barrier.pass().await {
+    if !covered && !barriers.pass().await {
         epoch.end();
     }
     if epoch.has_ended() {

@@ -3,8 +3,9 @@
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-use super::scripts::{Names, STATUS};
-use crate::redis::{Link, RedisError};
+use super::scripts::STATUS;
+use super::shards::{Shard, Shards};
+use crate::redis::RedisError;
 use crate::resp::Frame;
 
 const MAP_FIELD: &str = "map:";
@@ -30,16 +31,47 @@ pub struct Record {
     pub fingerprints: HashSet<u64>,
     /// From the ownership record.
     pub owned: HashSet<String>,
+    /// The patterns that some shard's ownership record lacks.
+    pub partly_owned: HashSet<String>,
+    /// Whether a Cluster's slots are moving, or are no longer where the reader believes.
+    pub is_moving: bool,
 }
 
 impl Record {
-    pub async fn read(link: &Link, names: &Names) -> Result<Self, RedisError> {
+    /// What holds on every shard.
+    pub async fn read(shards: &Shards) -> Result<Self, RedisError> {
         let asked = Instant::now();
-        let reply = names.call(&STATUS).key(&names.owned).run(link).await?;
+        let replies = shards.run_on_all(|shard| {
+            let mut call = shard.call(&STATUS);
+            call.key(&shard.names.owned);
+            call
+        });
+        let replies = replies.await?;
+        let mut record = Self::parse(shards.home(), &replies[0], asked)?;
+        for (shard, reply) in shards.all.iter().zip(&replies).skip(1) {
+            record.narrow(Self::parse(shard, reply, asked)?);
+        }
+        record.is_moving |= shards.layout.as_ref().is_some_and(|layout| !layout.is_at_rest);
+        Ok(record)
+    }
+
+    fn narrow(&mut self, other: Self) {
+        let both = format!("{} {}", self.identity, other.identity);
+        self.identity = sha1_smol::Sha1::from(both).digest().to_string();
+        self.epoch = self.epoch.take().filter(|epoch| other.epoch.as_ref() == Some(epoch));
+        self.as_of_us = self.as_of_us.min(other.as_of_us);
+        self.fingerprints.retain(|fingerprint| other.fingerprints.contains(fingerprint));
+        self.partly_owned.extend(self.owned.symmetric_difference(&other.owned).cloned());
+        self.owned.extend(other.owned);
+        self.is_moving |= other.is_moving;
+    }
+
+    fn parse(shard: &Shard, reply: &Frame, asked: Instant) -> Result<Self, RedisError> {
         let [now, identity, fields, owned] = reply.items() else {
             return Err(RedisError::unavailable("an odd reply to the status script"));
         };
         let identity = identity.text().unwrap_or_default();
+        let claim = identity.split_once('/').map(|(_, claim)| claim);
         let current = fields.field("redis").and_then(Frame::text) == Some(identity);
         let text = |name| fields.field(name)?.text().filter(|_| current).map(str::to_owned);
         let number = |name| -> i64 { text(name).and_then(|text| text.parse().ok()).unwrap_or(0) };
@@ -56,6 +88,8 @@ impl Record {
             max_staleness: Duration::from_micros(number("max_staleness").unsigned_abs()),
             fingerprints: if current { fingerprints(fields) } else { HashSet::new() },
             owned: owned.items().iter().filter_map(Frame::text).map(str::to_owned).collect(),
+            partly_owned: HashSet::new(),
+            is_moving: claim != shard.node.as_ref().map(|node| node.report.claim.as_str()),
         })
     }
 

@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 
 use crate::config::RedisConfig;
 use crate::mapping::ops::Value;
+use crate::redis::cluster::Node;
 use crate::redis::{Call, Script};
 use crate::sabotage;
 
@@ -14,14 +15,21 @@ macro_rules! scripts {
     ($($script:ident = $name:literal, $flags:literal $(, $extra:literal)?;)*) => {$(
         pub static $script: LazyLock<Script> = LazyLock::new(|| {
             let source = concat!(
-                "#!lua", $flags, "\n",
                 include_str!("lua/prelude.lua"),
                 $(include_str!(concat!("lua/", $extra, ".lua")),)?
                 include_str!(concat!("lua/", $name, ".lua")),
             );
-            Script::new($name, sabotage::script(source.to_owned()))
+            script($name, $flags, source)
         });
     )*};
+}
+
+pub fn script(name: &'static str, flags: &str, source: &str) -> Script {
+    let source = sabotage::script(source.to_owned());
+    let more = if flags.is_empty() { " flags=" } else { "," };
+    let adapter = include_str!("lua/cluster.lua");
+    let clustered = format!("#!lua{flags}{more}allow-cross-slot-keys\n{adapter}{source}");
+    Script::new(name, format!("#!lua{flags}\n{source}"), clustered)
 }
 
 // What only drops must run when Redis is out of memory. What stores must not, so `fill` and
@@ -44,33 +52,59 @@ scripts! {
     SUCCEED = "succeed", " flags=allow-oom", "lease";
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Names {
     pub prefix: String,
+    /// What follows the prefix in each key: on a Cluster, a hash tag of the node's.
+    pub tag: String,
     pub trust: String,
     pub guards: String,
     pub absent: String,
     pub owned: String,
     pub channel: String,
+    /// As `Script::call` takes it.
+    lenient: Option<bool>,
 }
 
 impl Names {
     pub fn new(config: &RedisConfig) -> Self {
         let prefix = &config.key_prefix;
+        // Channels, unlike keys, are common to all databases.
+        Self::tagged(prefix, "", format!("{prefix}changes:{}", config.url.database), None)
+    }
+
+    /// The names on one node of a Cluster. Its messages reach every node, so it has its own channel.
+    pub fn on(&self, node: &Node) -> Self {
+        let channel = format!("{}:{}", self.channel, node.report.id);
+        Self::tagged(
+            &self.prefix,
+            &format!("{{{}}}", node.tag),
+            channel,
+            self.lenient.or(Some(false)),
+        )
+    }
+
+    /// Under these names, dropping a key that another node serves is no error.
+    pub fn lenient(&self) -> Self {
+        Self { lenient: Some(true), ..self.clone() }
+    }
+
+    fn tagged(prefix: &str, tag: &str, channel: String, lenient: Option<bool>) -> Self {
         Self {
-            prefix: prefix.clone(),
-            trust: format!("{prefix}trust"),
-            guards: format!("{prefix}guards"),
-            absent: format!("{prefix}absent"),
-            owned: format!("{prefix}owned"),
-            // Channels, unlike keys, are common to all databases.
-            channel: format!("{prefix}changes:{}", config.url.database),
+            prefix: prefix.to_owned(),
+            tag: tag.to_owned(),
+            trust: format!("{prefix}{tag}trust"),
+            guards: format!("{prefix}{tag}guards"),
+            absent: format!("{prefix}{tag}absent"),
+            owned: format!("{prefix}{tag}owned"),
+            channel,
+            lenient,
         }
     }
 
     /// Starts a call with the keys and the argument that every script takes.
     pub fn call(&self, script: &'static Script) -> Call {
-        let mut call = script.call();
+        let mut call = script.call(self.lenient);
         call.key(&self.trust).key(&self.guards).key(&self.absent).arg(&self.channel);
         call
     }

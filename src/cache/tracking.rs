@@ -12,7 +12,9 @@ use tokio::sync::Notify;
 
 use super::Cache;
 use super::scripts::{MAX_KEYS, TOUCH};
+use super::shards::Shard;
 use crate::mapping::map::Key;
+use crate::redis::RedisError;
 
 /// Past this many keys, all are invalidated, as Redis does with its own table.
 const MAX_TRACKED: usize = 250_000;
@@ -67,14 +69,24 @@ impl Tracking {
             tracking.due.notified().await;
             let names = std::mem::take(&mut tracking.state.lock().to_touch);
             for chunk in names.chunks(MAX_KEYS) {
-                let mut call = cache.names.call(&TOUCH);
-                chunk.iter().fold(&mut call, |call, name| call.key(name));
-                while !matches!(cache.trust.links(), Ok(links) if links.run(&call).await.is_ok()) {
+                while !touch(&cache, chunk).await {
                     tokio::time::sleep(RETRY_PAUSE).await;
                 }
             }
         }
     }
+}
+
+/// Returns whether Redis has done it.
+async fn touch(cache: &Cache, names: &[Bytes]) -> bool {
+    let Ok(links) = cache.trust.links() else { return false };
+    links.shards.scatter(names.to_vec(), |name| name, touch_on).await.is_ok()
+}
+
+async fn touch_on(shard: &Shard, names: Vec<Bytes>) -> Result<Vec<()>, RedisError> {
+    let mut call = shard.call(&TOUCH);
+    names.iter().fold(&mut call, |call, name| call.key(name));
+    shard.run(&call).await.map(|_| Vec::new())
 }
 
 impl Cache {

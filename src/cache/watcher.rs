@@ -26,16 +26,20 @@ impl Watcher {
         let mut watcher = Self { cache: cache.clone(), first_seen: None };
         loop {
             cache.wait_for_maps().await;
-            let cause = match watcher.connect().await {
-                Ok(links) => watcher.watch(&links).await,
-                Err(error) => error,
+            let (cause, is_partial) = match watcher.connect().await {
+                Ok(links) => (watcher.watch(&links).await, links.shards.layout.is_some()),
+                Err(error) => (error, false),
             };
-            if let Some(links) = cache.trust.links.swap(None) {
+            // The rest of a Cluster still takes writes.
+            if !is_partial && let Some(links) = cache.trust.links.swap(None) {
                 links.close();
             }
             watcher.replace_epoch(None);
             cache.trust.reading.send_modify(|reading| *reading = Err(cause.to_string()));
-            tokio::time::sleep(RECONNECT_PAUSE).await;
+            tokio::select! {
+                () = tokio::time::sleep(RECONNECT_PAUSE) => {}
+                () = cache.trust.reread.notified(), if is_partial => {}
+            }
         }
     }
 
@@ -66,7 +70,10 @@ impl Watcher {
         };
         let cache = &self.cache;
         let lease = cache.config().local_cache.read_lease;
-        Ok(Arc::new(Links::open(&cache.endpoint, cache.names.clone(), lease, on_notice).await?))
+        let previous = cache.trust.links.load_full();
+        let links =
+            Links::open(&cache.endpoint, &cache.names, lease, previous.as_deref(), on_notice);
+        Ok(Arc::new(links.await?))
     }
 
     /// Returns why the connections were lost.
@@ -92,9 +99,18 @@ impl Watcher {
 
     async fn read(&mut self, links: &Arc<Links>) -> Result<(), RedisError> {
         let cache = self.cache.clone();
-        let record = Record::read(&links.scripts, &links.names).await?;
-        if cache.claimed.iter().any(|signature| !record.owned.contains(&*signature)) {
-            cache.record_claims(links).await?;
+        let record = Record::read(&links.shards).await?;
+        let lacks = |signature: &String| {
+            !record.owned.contains(signature) || record.partly_owned.contains(signature)
+        };
+        if cache.claimed.iter().any(|signature| lacks(&signature)) {
+            cache.record_claims(&links.shards).await?;
+        }
+        if record.is_moving {
+            return Err(RedisError::unavailable("the Cluster is resharding or failing over"));
+        }
+        if links.is_closed() {
+            return Err(RedisError::unavailable("the connection was lost"));
         }
         let current =
             cache.trust.latest_epoch().filter(|epoch| Some(&epoch.id) == record.epoch.as_ref());

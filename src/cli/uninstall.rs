@@ -8,9 +8,9 @@ use anyhow::{Context, ensure};
 use super::ConfigFile;
 use crate::cache::Cache;
 use crate::cache::behind::queue::{self, Backlog};
-use crate::cache::links::count_proxies;
 use crate::cache::ownership::KeyScan;
 use crate::cache::record::Record;
+use crate::cache::shards::{Shard, Shards};
 use crate::postgres::publication;
 
 #[derive(clap::Args)]
@@ -26,15 +26,16 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 async fn uninstall(cache: Arc<Cache>) -> anyhow::Result<()> {
-    let names = &cache.names;
-    let link = cache.endpoint.own_link(cache.endpoint.timeout * 10).await.context("Redis")?;
-    let running = count_proxies(&link, names).await?;
+    let shards = Shards::open(&cache.endpoint, &cache.names, cache.endpoint.timeout * 10, None);
+    let shards = shards.await.context("Redis")?;
+    let running = shards.count_proxies().await?;
     ensure!(
         running == 0,
         "{running} proxies are still running, and would put everything back; stop them first"
     );
 
-    let Backlog { pending, rejected, .. } = Backlog::read(&link, names).await?;
+    let Shard { link, names, .. } = shards.home();
+    let Backlog { pending, rejected, .. } = Backlog::read(link, names).await?;
     ensure!(
         pending == 0,
         "{pending} keys have writes that are not in Postgres yet; start a proxy with their \
@@ -45,20 +46,24 @@ async fn uninstall(cache: Arc<Cache>) -> anyhow::Result<()> {
     schema
         .faults()
         .for_each(|fault| eprintln!("warning: this map's copies are left to expire: {fault}"));
-    let owned = Record::read(&link, names).await?.owned;
+    let owned = Record::read(&shards).await?.owned;
     let ours = schema.maps().filter(|map| owned.contains(&map.pattern.signature()));
     // Trust goes first and ownership last, so that an interrupted run can be repeated.
-    link.call(&["UNLINK", &names.trust]).await?;
+    for Shard { link, names, .. } in &shards.all {
+        link.call(&["UNLINK", &names.trust]).await?;
+    }
     let (mut scan, mut deleted) = (KeyScan::new(schema.clone(), ours.cloned().collect()), 0);
     while !scan.is_done() {
-        deleted += scan.delete_page(&link, &names.prefix).await?;
+        deleted += scan.delete_page(&shards).await?;
+    }
+    for Shard { link, names, .. } in &shards.all {
+        link.call(&["UNLINK", &names.guards, &names.absent, &names.owned]).await?;
     }
     let [state, _, order, tickets, kept] = queue::keys(names);
     link.call(&["UNLINK", &state, &order, &tickets]).await?;
     if rejected > 0 {
         println!("Left {rejected} writes that Postgres rejected in the Redis hash {kept}.");
     }
-    link.call(&["UNLINK", &names.guards, &names.absent, &names.owned]).await?;
     println!("Removed {deleted} cached keys and the proxy's records from Redis.");
 
     let name = cache.config().postgres.publication.clone();

@@ -1,33 +1,38 @@
 //! The follower's hold on the trust record. Every call renews it, and fails once it is deposed.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::bail;
+use anyhow::{Context, bail};
 use bytes::Bytes;
+use futures_util::future::join_all;
 
 use crate::cache::Cache;
 use crate::cache::record::fingerprints;
-use crate::cache::scripts::{INVALIDATE, MAX_KEYS, Names, RECORD, SUCCEED, new_token};
-use crate::redis::{Call, Link, Script};
+use crate::cache::scripts::{INVALIDATE, MAX_KEYS, RECORD, SUCCEED, SWEEP, new_token};
+use crate::cache::shards::{Shard, Shards};
+use crate::redis::{Call, Script};
 use crate::resp::Frame;
 
 /// A call in doubt costs a purge, so the follower waits for Redis far longer than a client would.
 const REDIS_PATIENCE: Duration = Duration::from_secs(10);
 const SHORTEST_LEASE: Duration = Duration::from_secs(1);
+// States of the lease, as lease.lua numbers them.
+const DEPOSED: i64 = 0;
+const BROKEN: i64 = 2;
 
 #[derive(Debug, thiserror::Error)]
 #[error("another proxy is the follower")]
 pub struct Deposed;
 
 pub struct Lease {
-    pub link: Link,
-    pub names: Arc<Names>,
+    pub shards: Shards,
     name: String,
     length: Duration,
     step: String,
-    /// Redis's time at the last call.
+    sweep_cursors: Vec<Bytes>,
+    is_held: bool,
+    /// The home shard's time at the last call.
     pub now_us: i64,
     pub renewed: Instant,
     /// Set when Redis has lost the record, and it was started afresh.
@@ -46,12 +51,15 @@ pub enum Announce {
 impl Lease {
     pub async fn connect(cache: &Cache, name: &str) -> anyhow::Result<Self> {
         let length = SHORTEST_LEASE.max(cache.config().changes.max_staleness * 2);
+        let patience = REDIS_PATIENCE.max(cache.endpoint.timeout);
+        let shards = Shards::open(&cache.endpoint, &cache.names, patience, None).await?;
         Ok(Self {
-            link: cache.endpoint.own_link(REDIS_PATIENCE.max(cache.endpoint.timeout)).await?,
-            names: cache.names.clone(),
             name: name.to_owned(),
             length,
             step: new_token(),
+            sweep_cursors: vec!["0".into(); shards.all.len()],
+            shards,
+            is_held: false,
             now_us: 0,
             renewed: Instant::now(),
             reset: false,
@@ -69,51 +77,105 @@ impl Lease {
         announce: Announce,
         fields: &[(&str, &str)],
     ) -> anyhow::Result<()> {
-        let mut call = self.call(&RECORD);
-        call.arg(match announce {
+        let notice = match announce {
             Announce::Nothing => "",
             Announce::NewEpoch => "E",
             Announce::Heartbeat => "B",
             Announce::Election => "L",
-        });
-        fields.iter().fold(&mut call, |call, (field, value)| call.arg(field).arg(value));
-        self.run(&call).await.map(drop)
+        };
+        let mut calls = self.call_all(&RECORD);
+        for call in &mut calls {
+            fields.iter().fold(call.arg(notice), |call, (field, value)| call.arg(field).arg(value));
+        }
+        self.run(&calls).await.map(drop)
     }
 
     pub async fn invalidate(&mut self, keys: &[(Bytes, Bytes)]) -> anyhow::Result<()> {
         for chunk in keys.chunks(MAX_KEYS) {
-            let mut call = self.call(&INVALIDATE);
-            chunk.iter().fold(&mut call, |call, (name, token)| call.key(name).arg(token));
-            self.run(&call).await?;
+            let mut calls = self.call_all(&INVALIDATE);
+            for (name, token) in chunk {
+                calls[self.shards.place(name)].key(name).arg(token);
+            }
+            self.run(&calls).await?;
         }
         Ok(())
     }
 
     /// Takes the record over as it is, and returns the maps that it vouches for.
     pub async fn succeed(&mut self, predecessor: &str) -> anyhow::Result<HashSet<u64>> {
-        let mut call = self.call(&SUCCEED);
-        let reply = self.run(call.arg(predecessor)).await?;
-        Ok(reply.items().get(2).map(fingerprints).unwrap_or_default())
+        let mut calls = self.call_all(&SUCCEED);
+        calls.iter_mut().for_each(|call| _ = call.arg(predecessor));
+        let replies = self.run(&calls).await?;
+        let records: Vec<_> = replies.iter().filter_map(|reply| reply.items().get(2)).collect();
+        // The predecessor stopped in the middle of an edit.
+        if records.windows(2).any(|pair| pair[0].field("epoch") != pair[1].field("epoch")) {
+            self.empty_all().await?;
+            return Ok(HashSet::new());
+        }
+        Ok(records.first().copied().map(fingerprints).unwrap_or_default())
     }
 
-    fn call(&mut self, script: &'static Script) -> Call {
-        let last_step = std::mem::replace(&mut self.step, new_token());
-        let mut call = self.names.call(script);
-        call.arg(&self.name)
-            .number(self.length.as_millis())
-            .arg(last_step)
-            .arg(&self.step)
-            .arg(new_token());
-        call
+    /// Looks at the next page of each shard's guards.
+    pub async fn sweep(&mut self) -> anyhow::Result<()> {
+        for (shard, cursor) in self.shards.all.iter().zip(&mut self.sweep_cursors) {
+            let next = shard.call(&SWEEP).arg(&*cursor).run(&shard.link).await?;
+            *cursor = next.bytes().cloned().context("an odd reply to the sweep script")?;
+        }
+        Ok(())
     }
 
-    async fn run(&mut self, call: &Call) -> anyhow::Result<Frame> {
-        let reply = call.run(&self.link).await?;
-        let [Frame::Integer(state @ (1 | 2)), Frame::Integer(now_us), ..] = reply.items() else {
-            bail!(Deposed);
+    /// One call for each shard. If they start an epoch, it is the same one.
+    fn call_all(&mut self, script: &'static Script) -> Vec<Call> {
+        let (last_step, epoch) = (std::mem::replace(&mut self.step, new_token()), new_token());
+        let call = |shard: &Shard| {
+            let mut call = shard.call(script);
+            call.arg(&self.name)
+                .number(self.length.as_millis())
+                .arg(&last_step)
+                .arg(&self.step)
+                .arg(&epoch);
+            call
         };
-        self.reset |= *state == 2;
-        (self.now_us, self.renewed) = (*now_us, Instant::now());
-        Ok(reply)
+        self.shards.all.iter().map(call).collect()
     }
+
+    async fn run(&mut self, calls: &[Call]) -> anyhow::Result<Vec<Frame>> {
+        let replies = self.send(calls).await?;
+        let emptied = replies.iter().filter(|reply| state(reply) == BROKEN).count();
+        self.reset |= emptied > 0;
+        if (1..replies.len()).contains(&emptied) {
+            self.empty_all().await?;
+        }
+        Ok(replies)
+    }
+
+    /// The records stand or fall together.
+    async fn empty_all(&mut self) -> anyhow::Result<()> {
+        (self.step, self.reset) = (new_token(), true);
+        let calls = self.call_all(&RECORD);
+        self.send(&calls).await.map(drop)
+    }
+
+    async fn send(&mut self, calls: &[Call]) -> anyhow::Result<Vec<Frame>> {
+        let mut sending: Vec<_> =
+            self.shards.all.iter().zip(calls).map(|(shard, call)| call.run(&shard.link)).collect();
+        let mut replies = Vec::new();
+        // Rivals meet at the home shard, so that no two win a part of the Cluster each.
+        let others = sending.split_off(if self.is_held { calls.len() } else { 1 });
+        for wave in [sending, others] {
+            for reply in join_all(wave).await {
+                replies.push(reply?);
+            }
+            if replies.iter().any(|reply| state(reply) == DEPOSED) {
+                bail!(Deposed);
+            }
+        }
+        let now_us = replies[0].items().get(1).and_then(Frame::integer).unwrap_or(0);
+        (self.now_us, self.renewed, self.is_held) = (now_us, Instant::now(), true);
+        Ok(replies)
+    }
+}
+
+fn state(reply: &Frame) -> i64 {
+    reply.items().first().and_then(Frame::integer).unwrap_or(DEPOSED)
 }

@@ -142,7 +142,8 @@ impl Follower {
             record.slot.as_ref().filter(|_| record.handing_over && record.has_leader())
         {
             // One heir only: each would take a slot and a WAL sender.
-            if lease.link.call(&["HSETNX", &lease.names.trust, "heir", &self.name]).await?
+            let home = lease.shards.home();
+            if home.link.call(&["HSETNX", &home.names.trust, "heir", &self.name]).await?
                 != Frame::Integer(1)
             {
                 bail!(Deposed);

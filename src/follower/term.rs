@@ -16,9 +16,7 @@ use super::lease::{Announce, Lease};
 use super::slot::Stream;
 use super::visibility::Snapshot;
 use super::vouching::Vouching;
-use crate::cache::links::count_proxies;
 use crate::cache::record::Record;
-use crate::cache::scripts::SWEEP;
 use crate::cache::{Cache, heartbeat};
 use crate::mapping::schema::Schema;
 use crate::sabotage;
@@ -42,7 +40,6 @@ pub struct Term<'a> {
     next_beat: Instant,
     last_event: Instant,
     last_drop: Instant,
-    sweep_cursor: bytes::Bytes,
     /// Postgres may be slow, and the lease must not wait for it.
     beat: JoinSet<anyhow::Result<()>>,
 }
@@ -66,7 +63,6 @@ impl<'a> Term<'a> {
             next_beat: now,
             last_event: now,
             last_drop: now,
-            sweep_cursor: "0".into(),
             beat: JoinSet::new(),
         }
     }
@@ -91,7 +87,7 @@ impl<'a> Term<'a> {
         if self.stream.is_some() {
             self.lease.edit(Announce::Election, &[("handover", "1")]).await?;
             // The slot must live until it is copied. The heir ends this by taking the lease.
-            while count_proxies(&self.lease.link, &self.lease.names).await? > 1 {
+            while self.lease.shards.count_proxies().await? > 1 {
                 self.next_beat = self.next_beat.min(Instant::now() + POLL);
                 self.round(&CancellationToken::new()).await?;
             }
@@ -104,8 +100,10 @@ impl<'a> Term<'a> {
         let slot = self.stream.as_ref().map_or("", |stream| &stream.slot);
         let bound = self.cache.config().changes.max_staleness.as_micros().to_string();
         self.lease.edit(Announce::Nothing, &[("slot", slot), ("max_staleness", &bound)]).await?;
-        let record = Record::read(&self.lease.link, &self.lease.names).await?;
-        self.decoder.scope = heartbeat::scope(&record.identity, &self.lease.names.channel);
+        let record = Record::read(&self.lease.shards).await?;
+        // The next term's slot waits for the writes that began under the old layout.
+        ensure!(!record.is_moving, "the Cluster is resharding or failing over");
+        self.decoder.scope = heartbeat::scope(&record.identity, &self.cache.names.channel);
         (self.as_of_us, self.next_beat) = (record.as_of_us, Instant::now());
         Ok(())
     }
@@ -144,9 +142,7 @@ impl<'a> Term<'a> {
             // Redis's clock was set back, and no heartbeat would count until it had caught up.
             self.as_of_us = 0;
         }
-        let mut sweep = self.lease.names.call(&SWEEP);
-        let cursor = sweep.arg(&self.sweep_cursor).run(&self.lease.link).await?;
-        self.sweep_cursor = cursor.bytes().cloned().context("an odd reply to the sweep script")?;
+        self.lease.sweep().await?;
         if self.beat.is_empty() {
             let heartbeat = self.stream.as_ref().map(|stream| Heartbeat {
                 slot: stream.slot.clone(),

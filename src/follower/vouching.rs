@@ -72,6 +72,10 @@ impl Vouching {
         lease: &mut Lease,
         schema: &Arc<Schema>,
     ) -> anyhow::Result<()> {
+        // What has been purged so far may be back.
+        if lease.reset {
+            return Ok(());
+        }
         let current = |fingerprint| schema.maps().any(|map| map.fingerprint == fingerprint);
         self.withdraw(lease, |fingerprint| !current(fingerprint)).await?;
         if self
@@ -117,14 +121,16 @@ impl Vouching {
     /// No copy can be stored while its map is withdrawn, so one pass finds them all.
     async fn purge_page(&mut self, lease: &mut Lease) -> anyhow::Result<()> {
         if let Some((scan, deleted)) = &mut self.purge {
-            *deleted += scan.delete_page(&lease.link, &lease.names.prefix).await?;
+            *deleted += scan.delete_page(&lease.shards).await?;
         }
         // After a reset, Redis may have old copies back in the part already scanned.
         let Some((scan, deleted)) = self.purge.take_if(|(scan, _)| scan.is_done() && !lease.reset)
         else {
             return Ok(());
         };
-        lease.link.call(&["UNLINK", &lease.names.absent]).await?;
+        for shard in &lease.shards.all {
+            shard.link.call(&["UNLINK", &shard.names.absent]).await?;
+        }
         let fields: Vec<_> = scan.maps.iter().map(|map| map_field(map.fingerprint)).collect();
         let fields = fields
             .iter()

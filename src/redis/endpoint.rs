@@ -1,17 +1,18 @@
 //! Where Redis is, and how to log in to it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use parking_lot::Mutex;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
+use super::cluster::{Cluster, Node};
+use super::connector::Connector;
 use super::{Link, RedisError};
 use crate::config::{ConfigError, RedisConfig, Topology};
 use crate::net::{Address, Dialer, Stream};
-use crate::resp::{self, Frame, Protocol, ReplyScanner};
+use crate::resp::Protocol;
 
 /// The state that a connection needs before it can stand in for another.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
@@ -30,7 +31,8 @@ pub struct Connection {
 
 pub struct Endpoint {
     topology: Topology,
-    dialer: Mutex<Dialer>,
+    connector: Arc<Connector>,
+    pub cluster: Option<Arc<Cluster>>,
     primary: Mutex<Option<(Address, CancellationToken)>>,
     /// The proxy's own login, which no client's command ever uses.
     pub own_login: Login,
@@ -40,26 +42,37 @@ pub struct Endpoint {
 impl Endpoint {
     pub fn new(config: &RedisConfig) -> Result<Self, ConfigError> {
         let url = &config.url;
-        if matches!(url.topology, Topology::Cluster(_)) {
-            return Err(ConfigError::new("redis.url: Redis Cluster is not supported".into()));
-        }
+        let dialer = Mutex::new(Dialer::new(config)?);
+        let connector = Arc::new(Connector { dialer, timeout: config.timeout });
+        let own_login = Login {
+            username: url.username.clone().map(Bytes::from),
+            password: url.password.clone().map(Bytes::from),
+            database: url.database,
+            protocol: Protocol::Resp2,
+        };
+        let cluster = match &url.topology {
+            Topology::Cluster(_) if config.key_prefix.contains(['{', '}']) => {
+                let fault = "redis.key_prefix: on a Cluster, braces are a hash tag; remove them";
+                return Err(ConfigError::new(fault.into()));
+            }
+            Topology::Cluster(seeds) => {
+                Some(Arc::new(Cluster::new(connector.clone(), seeds, own_login.clone(), url.tls)))
+            }
+            _ => None,
+        };
         Ok(Self {
             topology: url.topology.clone(),
-            dialer: Mutex::new(Dialer::new(config)?),
+            connector,
+            cluster,
             primary: Mutex::new(None),
-            own_login: Login {
-                username: url.username.clone().map(Bytes::from),
-                password: url.password.clone().map(Bytes::from),
-                database: url.database,
-                protocol: Protocol::Resp2,
-            },
+            own_login,
             timeout: config.timeout,
         })
     }
 
     /// New connections use this dialer's certificates.
     pub fn set_dialer(&self, dialer: Dialer) {
-        *self.dialer.lock() = dialer;
+        *self.connector.dialer.lock() = dialer;
     }
 
     pub async fn connect(&self, login: &Login) -> Result<Connection, RedisError> {
@@ -68,7 +81,19 @@ impl Endpoint {
             Some(primary) => primary,
             None => self.locate().await?,
         };
-        Ok(Connection { stream: self.open(&address, login).await?, moved })
+        Ok(Connection { stream: self.connector.open(&address, login).await?, moved })
+    }
+
+    /// Connects to one node of a Cluster, or with `None`, to the server.
+    pub async fn connect_to(
+        &self,
+        node: Option<&Node>,
+        login: &Login,
+    ) -> Result<Connection, RedisError> {
+        match self.cluster.as_ref().zip(node) {
+            Some((cluster, node)) => cluster.connect(node, login).await,
+            None => self.connect(login).await,
+        }
     }
 
     /// A link for the proxy's own commands.
@@ -119,7 +144,7 @@ impl Endpoint {
         login: &Login,
         name: &str,
     ) -> Result<(i64, Address), RedisError> {
-        let stream = self.open(sentinel, login).await?;
+        let stream = self.connector.open(sentinel, login).await?;
         let link =
             Link::spawn(Connection { stream, moved: CancellationToken::new() }, self.timeout, None);
         let about = link.call(&["SENTINEL", "MASTER", name]).await?;
@@ -131,48 +156,4 @@ impl Endpoint {
         };
         parse().ok_or_else(|| RedisError::unavailable(format!("{sentinel} does not know '{name}'")))
     }
-
-    async fn open(&self, address: &Address, login: &Login) -> Result<Stream, RedisError> {
-        let dialer = self.dialer.lock().clone();
-        let open = async {
-            let unreachable = |error| RedisError::unavailable(format!("{address}: {error}"));
-            let mut stream = dialer.dial(address).await.map_err(unreachable)?;
-            log_in(&mut stream, login).await?;
-            Ok(stream)
-        };
-        let silent =
-            |_| RedisError::unavailable(format!("{address}: no answer in {:?}", self.timeout));
-        timeout(self.timeout, open).await.map_err(silent)?
-    }
-}
-
-async fn log_in(stream: &mut Stream, login: &Login) -> Result<(), RedisError> {
-    let mut commands = Vec::new();
-    if let Some(password) = &login.password {
-        let username = login.username.as_deref().unwrap_or(b"default");
-        commands.push(resp::command(&[b"AUTH", username, password]));
-    }
-    if login.protocol == Protocol::Resp3 {
-        commands.push(resp::command(&["HELLO", "3"]));
-    }
-    if login.database != 0 {
-        commands.push(resp::command(&["SELECT", &login.database.to_string()]));
-    }
-    stream.write_all(&commands.concat()).await.map_err(RedisError::unavailable)?;
-    stream.flush().await.map_err(RedisError::unavailable)?;
-    let (mut buffer, mut scanner) = (BytesMut::new(), ReplyScanner::default());
-    for _ in commands {
-        let len = loop {
-            if let Some(len) = scanner.scan(&buffer).map_err(RedisError::unavailable)? {
-                break len;
-            }
-            if stream.read_buf(&mut buffer).await.map_err(RedisError::unavailable)? == 0 {
-                return Err(RedisError::unavailable("Redis closed the connection"));
-            }
-        };
-        if let Ok(Frame::Error(line)) = Frame::parse(&buffer.split_to(len).freeze()) {
-            return Err(RedisError::Refused(line));
-        }
-    }
-    Ok(())
 }

@@ -77,6 +77,14 @@ impl Link {
         Self { queue, closed }
     }
 
+    /// Stands in for a connection that could not be made.
+    pub fn failed(failure: RedisError) -> Self {
+        let queue = Queue { failure: Some(failure), ..Queue::default() };
+        let link = Self { queue: Arc::new(Mutex::new(queue)), closed: CancellationToken::new() };
+        link.close();
+        link
+    }
+
     /// Queues encoded commands at once, and gives their replies as they came, end to end.
     pub fn send<'a>(&self, commands: impl IntoIterator<Item = &'a [u8]>) -> Replies {
         let (sender, receiver) = oneshot::channel();

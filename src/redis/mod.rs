@@ -1,7 +1,9 @@
 //! Redis: connections, and what the server says about commands and users.
 
 pub mod acl;
+pub mod cluster;
 pub mod commands;
+mod connector;
 mod endpoint;
 mod lanes;
 mod link;

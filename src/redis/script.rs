@@ -5,7 +5,12 @@ use crate::resp::{Frame, Protocol, Writer};
 
 pub struct Script {
     name: &'static str,
-    source: String,
+    single: Source,
+    clustered: Source,
+}
+
+struct Source {
+    text: String,
     sha: String,
 }
 
@@ -14,6 +19,8 @@ pub struct Call {
     script: &'static Script,
     keys: Encoded,
     args: Encoded,
+    /// On a Cluster the keys go in ARGV, and this says whether some may be another node's.
+    lenient: Option<bool>,
 }
 
 #[derive(Default)]
@@ -23,12 +30,14 @@ struct Encoded {
 }
 
 impl Script {
-    pub fn new(name: &'static str, source: String) -> Self {
-        Self { name, sha: sha1_smol::Sha1::from(&source).digest().to_string(), source }
+    pub fn new(name: &'static str, single: String, clustered: String) -> Self {
+        let source = |text| Source { sha: sha1_smol::Sha1::from(&text).digest().to_string(), text };
+        Self { name, single: source(single), clustered: source(clustered) }
     }
 
-    pub fn call(&'static self) -> Call {
-        let mut call = Call { script: self, keys: Encoded::default(), args: Encoded::default() };
+    pub fn call(&'static self, lenient: Option<bool>) -> Call {
+        let (keys, args) = Default::default();
+        let mut call = Call { script: self, keys, args, lenient };
         call.arg(self.name);
         call
     }
@@ -50,10 +59,12 @@ impl Call {
     }
 
     pub async fn run(&self, link: &Link) -> Result<Frame, RedisError> {
-        match link.exchange(&self.encode("EVALSHA", &self.script.sha)).await {
+        let Script { single, clustered, .. } = self.script;
+        let source = if self.lenient.is_some() { clustered } else { single };
+        match link.exchange(&self.encode("EVALSHA", &source.sha)).await {
             // EVAL also puts the script back in Redis's cache.
             Err(error) if error.has_code(&["NOSCRIPT"]) => {
-                link.exchange(&self.encode("EVAL", &self.script.source)).await
+                link.exchange(&self.encode("EVAL", &source.text)).await
             }
             result => result,
         }
@@ -62,12 +73,22 @@ impl Call {
     fn encode(&self, command: &str, script: &str) -> Vec<u8> {
         let mut out = Vec::with_capacity(96 + self.keys.bytes.len() + self.args.bytes.len());
         let mut writer = Writer::new(&mut out, Protocol::Resp2);
-        writer.array(3 + self.keys.count + self.args.count);
+        let mut digits = itoa::Buffer::new();
+        let key_count = digits.format(self.keys.count).as_bytes();
+        writer.array(self.lenient.map_or(3, |_| 5) + self.keys.count + self.args.count);
         writer.bulk(command.as_bytes());
         writer.bulk(script.as_bytes());
-        writer.bulk(itoa::Buffer::new().format(self.keys.count).as_bytes());
-        writer.raw(&self.keys.bytes);
-        writer.raw(&self.args.bytes);
+        if let Some(lenient) = self.lenient {
+            writer.bulk(b"0");
+            writer.raw(&self.args.bytes);
+            writer.raw(&self.keys.bytes);
+            writer.bulk(key_count);
+            writer.bulk(if lenient { b"1" } else { b"0" });
+        } else {
+            writer.bulk(key_count);
+            writer.raw(&self.keys.bytes);
+            writer.raw(&self.args.bytes);
+        }
         out
     }
 }

@@ -74,11 +74,11 @@ pub async fn claim_keys(cache: &Cache, schema: &Arc<Schema>) -> Result<Vec<Strin
     if schema.routes.is_empty() {
         return Ok(Vec::new());
     }
-    let links = Links::open(&cache.endpoint, cache.names.clone(), Duration::ZERO, |_| {}).await?;
+    let links = Links::open(&cache.endpoint, &cache.names, Duration::ZERO, None, |_| {}).await?;
     if let Some(fault) = crate::cache::behind::fault(&links, schema).await? {
         return Ok(vec![format!("redis.url: {fault}")]);
     }
-    cache.claim_patterns(&links, schema).await
+    cache.claim_patterns(&links.shards, schema).await
 }
 
 /// So that the first reads are cached, where that takes only a moment.

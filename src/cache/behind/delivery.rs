@@ -154,9 +154,9 @@ impl<'a> Delivery<'a> {
     /// Leaves out rows that another transaction has locked, and entries of a different map.
     async fn take(&mut self, keys: &'a [Key], slots: &[usize]) -> Result<(), Failure> {
         let links = self.cache.trust.links()?;
-        let mut call = queue::call(&links.names, &TAKE);
+        let mut call = queue::call(&links.home().names, &TAKE);
         keys.iter().fold(&mut call, |call, key| call.key(&key.name));
-        let reply = links.run(&call).await?;
+        let reply = links.home().run(&call).await?;
         let [Frame::Integer(clock), entries] = reply.items() else { return Ok(()) };
         self.clock = *clock;
         for ((key, &slot), entry) in keys.iter().zip(slots).zip(entries.items()) {
@@ -233,16 +233,16 @@ async fn settle(
     let Some(first) = taken.first() else { return Ok(()) };
     let links = cache.trust.links()?;
     let (field, record) = rejection.map(|error| describe(first, error)).unwrap_or_default();
-    let mut call = queue::call(&links.names, &SETTLE);
+    let mut call = queue::call(&links.home().names, &SETTLE);
     call.number(clock).arg(new_token()).arg(field).arg(record);
     for Taken { key, slot, stamps, pending, before } in taken {
         let row = if rejection.is_some() { before } else { &draft.slots[*slot].row };
         call.key(&key.name).arg(stamps).arg(pending.receipt(&key.map, row.clone()));
     }
-    links.run(&call).await?;
+    links.home().run(&call).await?;
     if let Some(error) = rejection {
         counter!("throughline_write_behind_rejections_total").increment(1);
-        let [.., kept_in] = queue::keys(&links.names);
+        let [.., kept_in] = queue::keys(&links.home().names);
         tracing::error!(
             map = first.key.map.config.key,
             kept_in,

@@ -89,9 +89,17 @@ impl Drainer {
 
     async fn page(&self, last: i64, skip: usize, count: usize) -> Result<Vec<Bytes>, Failure> {
         let links = self.cache.trust.links()?;
-        let mut call = queue::call(&links.names, &PAGE);
+        let mut call = queue::call(&links.home().names, &PAGE);
         call.arg(&*PROXY_NAME).number(last).number(skip).number(count);
-        Ok(links.run(&call).await?.items().iter().filter_map(Frame::bytes).cloned().collect())
+        Ok(links
+            .home()
+            .run(&call)
+            .await?
+            .items()
+            .iter()
+            .filter_map(Frame::bytes)
+            .cloned()
+            .collect())
     }
 
     /// Returns how many of the keys were settled.

@@ -205,7 +205,7 @@ impl Enqueue {
         sheet: &Sheet<'_>,
         places: &[usize],
     ) -> Result<Frame, RedisError> {
-        let (mut call, stamp) = (queue::call(&links.names, &ENQUEUE), new_token());
+        let (mut call, stamp) = (queue::call(&links.home().names, &ENQUEUE), new_token());
         call.arg(&*PROXY_NAME).number(self.max_backlog);
         for &place in places {
             let line = &sheet.lines[place];
@@ -215,7 +215,7 @@ impl Enqueue {
                 None => call.arg(if line.evicted { "-" } else { "" }),
             };
         }
-        links.run(&call).await
+        links.home().run(&call).await
     }
 }
 

@@ -118,7 +118,7 @@ impl Cache {
 
     async fn survey(&self) -> Result<Arc<Backlog>, Failure> {
         let links = self.trust.links()?;
-        let backlog = Arc::new(Backlog::read(&links.scripts, &links.names).await?);
+        let backlog = Arc::new(Backlog::read(&links.home().link, &links.home().names).await?);
         self.behind.backlog.store(backlog.clone());
         Ok(backlog)
     }
@@ -127,7 +127,7 @@ impl Cache {
 /// Why this Redis cannot hold the queue for these maps, if it cannot.
 pub async fn fault(links: &Links, schema: &Schema) -> Result<Option<String>, RedisError> {
     let needed = schema.routes.iter().any(|route| route.config.mode == Mode::WriteBehind);
-    match Backlog::read(&links.scripts, &links.names).await {
+    match Backlog::read(&links.home().link, &links.home().names).await {
         Ok(backlog) if needed => Ok(backlog.hazard),
         Err(error) if needed && queue::is_unknown_format(&error) => Ok(Some(error.to_string())),
         Err(error) if needed => Err(error),

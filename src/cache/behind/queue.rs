@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use crate::cache::links::Links;
-use crate::cache::scripts::{Names, new_token};
+use crate::cache::scripts::{Names, new_token, script};
 use crate::redis::{Call, Link, RedisError, Script};
 use crate::resp::{Args, Command, Frame};
 
@@ -14,12 +14,11 @@ macro_rules! scripts {
     ($($script:ident = $name:literal, $flags:literal;)*) => {$(
         pub static $script: LazyLock<Script> = LazyLock::new(|| {
             let source = concat!(
-                "#!lua", $flags, "\n",
                 include_str!("../lua/prelude.lua"),
                 include_str!("lua/queue.lua"),
                 include_str!(concat!("lua/", $name, ".lua")),
             );
-            Script::new($name, source.to_owned())
+            script($name, $flags, source)
         });
     )*};
 }
@@ -40,7 +39,7 @@ pub static PROXY_NAME: LazyLock<String> = LazyLock::new(new_token);
 /// In the order that queue.lua expects.
 pub fn keys(names: &Names) -> [String; 5] {
     ["state", "pending", "order", "tickets", "rejected"]
-        .map(|name| format!("{}behind:{name}", names.prefix))
+        .map(|name| format!("{}{}behind:{name}", names.prefix, names.tag))
 }
 
 pub fn call(names: &Names, script: &'static Script) -> Call {
@@ -71,10 +70,10 @@ pub async fn peek(
     names: impl ExactSizeIterator<Item = &Bytes>,
     with_tickets: bool,
 ) -> Result<Peeked, RedisError> {
-    let (count, mut call) = (names.len(), call(&links.names, &PEEK));
+    let (count, mut call) = (names.len(), call(&links.home().names, &PEEK));
     call.arg(if with_tickets { new_token() } else { String::new() });
     names.for_each(|name| _ = call.key(name));
-    match links.run(&call).await?.items() {
+    match links.home().run(&call).await?.items() {
         [Frame::Integer(now_ms), Frame::Array(found)] if found.len() == count => Ok(Peeked {
             now_ms: *now_ms,
             found: found.iter().map(|frame| frame.bytes().cloned().unwrap_or_default()).collect(),

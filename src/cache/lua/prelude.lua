@@ -129,9 +129,11 @@ local function in_epoch(epoch)
 end
 
 -- Differs after a restart, a restore or a promotion, any of which can bring old copies back.
+-- On a Cluster, so can a slot that arrives.
 local function redis_identity()
   local server, replication = call('INFO', 'server'), call('INFO', 'replication')
   return string.match(server, 'run_id:(%x+)')
     .. string.match(replication, 'role:(%a+)')
     .. string.match(replication, 'master_replid:(%x+)')
+    .. (redis.slots and redis.slots() or '')
 end

@@ -1,15 +1,17 @@
 //! A writer's two scripts: `begin` before the commit, and `finish` after it.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::sync::Semaphore;
 
+use crate::cache::dropping::Dropping;
 use crate::cache::epoch::Epoch;
-use crate::cache::links::Links;
 use crate::cache::scripts::{
     BEGIN, Copy, FINISH, FINISH_BY_DROPPING, MAX_KEYS, new_token, push_copy,
 };
+use crate::cache::shards::{Shard, Shards};
 use crate::cache::{Cache, Failure};
 use crate::config::Source;
 use crate::mapping::draft::NewCopy;
@@ -30,8 +32,8 @@ pub struct Intents {
     life: Duration,
     epoch: Option<Arc<Epoch>>,
     keys: Vec<Key>,
-    /// Redis's time at the first `begin`.
-    begun_at_ms: Option<i64>,
+    /// For each key, its shard's time at `begin`.
+    begun_at_ms: Vec<i64>,
     /// When the last `begin` returned.
     settled: Instant,
 }
@@ -44,7 +46,7 @@ impl Intents {
             life: SHORTEST_INTENT.max(timeout * 10),
             epoch: cache.trust.latest_epoch(),
             keys: Vec::new(),
-            begun_at_ms: None,
+            begun_at_ms: Vec::new(),
             settled: Instant::now(),
             cache,
         }
@@ -56,14 +58,11 @@ impl Intents {
         if new.is_empty() {
             return Ok(());
         }
-        let links = self.cache.trust.links_for(new.iter())?;
-        for chunk in new.chunks(MAX_KEYS) {
-            self.keys.extend_from_slice(chunk);
-            let mut call = links.names.call(&BEGIN);
-            call.arg(&self.token).number(self.life.as_millis());
-            chunk.iter().fold(&mut call, |call, key| call.key(&key.name));
-            let now = links.run(&call).await?.integer();
-            self.begun_at_ms = self.begun_at_ms.or(now);
+        self.cache.trust.links_for(new.iter())?;
+        for keys in new.chunks(MAX_KEYS) {
+            self.keys.extend_from_slice(keys);
+            let times = self.cache.drop_with(&Begin { intents: self, keys }).await?;
+            self.begun_at_ms.extend(times);
         }
         self.settled = Instant::now();
         Ok(())
@@ -87,46 +86,12 @@ impl Intents {
 
     /// Returns how many intents Redis had lost.
     async fn try_finish(&self, copies: &[Option<NewCopy>]) -> Result<i64, Failure> {
-        let links = self.cache.trust.links_for(self.keys.iter())?;
         let mut lost = 0;
-        for (nth, keys) in self.keys.chunks(MAX_KEYS).enumerate() {
-            let copies = copies.get(nth * MAX_KEYS..).unwrap_or_default();
-            let reply = match self.send_finish(&links, keys, copies).await {
-                Err(error) if error.has_code(&["OOM"]) => {
-                    self.send_finish(&links, keys, &[]).await?
-                }
-                result => result?,
-            };
-            let mut numbers = reply.items().iter().filter_map(Frame::integer);
-            lost += numbers.next().unwrap_or(0);
-            let refused = numbers.filter_map(|position| keys.get(position as usize - 1));
-            refused.for_each(|key| key.map.stats.refused_stores.add(1));
+        for first in (0..self.keys.len()).step_by(MAX_KEYS) {
+            let range = first..self.keys.len().min(first + MAX_KEYS);
+            lost += self.cache.drop_with(&Finish { intents: self, range, copies }).await?;
         }
         Ok(lost)
-    }
-
-    async fn send_finish(
-        &self,
-        links: &Arc<Links>,
-        keys: &[Key],
-        copies: &[Option<NewCopy>],
-    ) -> Result<Frame, RedisError> {
-        // An epoch's name means nothing on another connection: Redis may have been restored.
-        let epoch = self.epoch.as_ref().filter(|epoch| Arc::ptr_eq(&epoch.links, links));
-        let followed = self.cache.config().changes.source == Source::Wal;
-        let mut call =
-            links.names.call(if copies.is_empty() { &FINISH_BY_DROPPING } else { &FINISH });
-        call.arg(&self.token).arg(epoch.map_or("", |epoch| &epoch.id)).number(u8::from(followed));
-        for (nth, key) in keys.iter().enumerate() {
-            let trusted = epoch.is_some_and(|epoch| epoch.vouches_for(&key.map));
-            let copy = copies.get(nth).and_then(Option::as_ref).filter(|_| trusted);
-            let copy = copy.zip(self.begun_at_ms).map(|(NewCopy { value, life }, begun)| Copy {
-                value: value.as_ref(),
-                deadline_ms: begun + life.as_millis() as i64,
-            });
-            push_copy(call.key(&key.name), copy);
-        }
-        links.run(&call).await
     }
 
     /// Meanwhile the intents keep the old values out.
@@ -141,5 +106,99 @@ impl Intents {
             }
             drop(permit);
         });
+    }
+}
+
+struct Begin<'a> {
+    intents: &'a Intents,
+    keys: &'a [Key],
+}
+
+impl Dropping for Begin<'_> {
+    /// For each key, its shard's time.
+    type Output = Vec<i64>;
+
+    fn keys(&self) -> impl Iterator<Item = &Key> {
+        self.keys.iter()
+    }
+
+    async fn run(&self, shards: &Shards) -> Result<Vec<i64>, RedisError> {
+        let send = |shard, keys| self.send(shard, keys);
+        shards.scatter(self.keys.iter().collect(), |key: &&Key| &key.name, send).await
+    }
+}
+
+impl Begin<'_> {
+    async fn send(&self, shard: &Shard, keys: Vec<&Key>) -> Result<Vec<i64>, RedisError> {
+        let mut call = shard.call(&BEGIN);
+        call.arg(&self.intents.token).number(self.intents.life.as_millis());
+        keys.iter().fold(&mut call, |call, key| call.key(&key.name));
+        Ok(vec![shard.run(&call).await?.integer().unwrap_or(0); keys.len()])
+    }
+}
+
+struct Finish<'a> {
+    intents: &'a Intents,
+    /// Positions in the intents' keys, and in `copies`.
+    range: Range<usize>,
+    copies: &'a [Option<NewCopy>],
+}
+
+impl Dropping for Finish<'_> {
+    /// How many intents Redis had lost.
+    type Output = i64;
+
+    fn keys(&self) -> impl Iterator<Item = &Key> {
+        self.intents.keys[self.range.clone()].iter()
+    }
+
+    async fn run(&self, shards: &Shards) -> Result<i64, RedisError> {
+        // An epoch's name means nothing on another connection: Redis may have been restored.
+        let epoch = self.intents.epoch.as_deref();
+        let epoch = epoch.filter(|epoch| std::ptr::eq(&epoch.links.shards, shards));
+        let finish = |shard, keys| self.finish(shard, keys, epoch);
+        let keys = self.range.clone().zip(self.keys()).collect();
+        Ok(shards.scatter(keys, |(_, key): &(_, &Key)| &key.name, finish).await?.into_iter().sum())
+    }
+}
+
+impl Finish<'_> {
+    async fn finish(
+        &self,
+        shard: &Shard,
+        keys: Vec<(usize, &Key)>,
+        epoch: Option<&Epoch>,
+    ) -> Result<Vec<i64>, RedisError> {
+        let reply = match self.send(shard, &keys, self.copies, epoch).await {
+            Err(error) if error.has_code(&["OOM"]) => self.send(shard, &keys, &[], epoch).await?,
+            result => result?,
+        };
+        let mut numbers = reply.items().iter().filter_map(Frame::integer);
+        let lost = numbers.next().unwrap_or(0);
+        let refused = numbers.filter_map(|position| keys.get(position as usize - 1));
+        refused.for_each(|(_, key)| key.map.stats.refused_stores.add(1));
+        Ok(vec![lost])
+    }
+
+    async fn send(
+        &self,
+        shard: &Shard,
+        keys: &[(usize, &Key)],
+        copies: &[Option<NewCopy>],
+        epoch: Option<&Epoch>,
+    ) -> Result<Frame, RedisError> {
+        let Intents { cache, token, begun_at_ms, .. } = self.intents;
+        let followed = cache.config().changes.source == Source::Wal;
+        let mut call = shard.call(if copies.is_empty() { &FINISH_BY_DROPPING } else { &FINISH });
+        call.arg(token).arg(epoch.map_or("", |epoch| &epoch.id)).number(u8::from(followed));
+        for &(nth, key) in keys {
+            let trusted = epoch.is_some_and(|epoch| epoch.vouches_for(&key.map));
+            let copy = copies.get(nth).and_then(Option::as_ref).filter(|_| trusted);
+            let copy = copy.zip(begun_at_ms.get(nth)).map(|(NewCopy { value, life }, begun)| {
+                Copy { value: value.as_ref(), deadline_ms: begun + life.as_millis() as i64 }
+            });
+            push_copy(call.key(&key.name), copy);
+        }
+        shard.run(&call).await
     }
 }

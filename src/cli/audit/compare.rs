@@ -8,10 +8,11 @@ use bytes::Bytes;
 use futures_util::future::try_join_all;
 
 use crate::cache::scripts::EVICT;
+use crate::cache::shards::{Shard, Shards};
 use crate::cache::{Cache, Loaded};
 use crate::mapping::map::Key;
 use crate::mapping::ops::Value;
-use crate::redis::{Link, RedisError};
+use crate::redis::RedisError;
 use crate::resp::Frame;
 
 #[derive(PartialEq, Eq)]
@@ -64,14 +65,14 @@ impl Observation {
 
 pub struct Auditor {
     pub cache: Arc<Cache>,
-    pub link: Link,
+    pub shards: Shards,
 }
 
 impl Auditor {
     pub async fn connect(cache: Arc<Cache>) -> anyhow::Result<Self> {
         cache.rebind().await.context("Postgres")?;
-        let link = cache.endpoint.own_link(cache.endpoint.timeout).await.context("Redis")?;
-        Ok(Self { cache, link })
+        let shards = Shards::open(&cache.endpoint, &cache.names, cache.endpoint.timeout, None);
+        Ok(Self { shards: shards.await.context("Redis")?, cache })
     }
 
     /// Leaves out the keys that are no longer cached.
@@ -110,13 +111,15 @@ impl Auditor {
     }
 
     pub async fn evict(&self, keys: impl Iterator<Item = &Key>) -> anyhow::Result<()> {
-        let mut call = self.cache.names.call(&EVICT);
-        keys.fold(&mut call, |call, key| call.key(&key.name).number(0));
-        call.run(&self.link).await.map(drop).context("Redis")
+        for key in keys {
+            let shard = self.shards.of(&key.name);
+            shard.run(shard.call(&EVICT).key(&key.name).number(0)).await.context("Redis")?;
+        }
+        Ok(())
     }
 
     async fn redis_time_ms(&self) -> Result<i64, RedisError> {
-        let time = self.link.call(&["TIME"]).await?;
+        let time = self.shards.home().link.call(&["TIME"]).await?;
         let part = |nth: usize| time.items().get(nth).and_then(Frame::integer).unwrap_or(0);
         Ok(part(0) * 1000 + part(1) / 1000)
     }
@@ -127,8 +130,9 @@ impl Auditor {
         key: &Key,
         now_ms: i64,
     ) -> Result<Option<(Content, i64)>, RedisError> {
+        let Shard { link, names, .. } = self.shards.of(&key.name);
         let read: &[u8] = if key.map.is_hash() { b"HGETALL" } else { b"GET" };
-        let content = match self.link.call(&[read, &key.name]).await {
+        let content = match link.call(&[read, &key.name]).await {
             Ok(Frame::String(string)) => Content::String(string),
             Ok(Frame::Array(items)) if !items.is_empty() => {
                 let field = |pair: &[Frame]| {
@@ -137,8 +141,8 @@ impl Auditor {
                 Content::Hash(items.chunks(2).filter_map(field).collect())
             }
             Ok(_) => {
-                let absent = self.cache.names.absent.as_bytes();
-                let until = self.link.call(&[b"HGET", absent, &key.name]).await?.integer();
+                let absent = names.absent.as_bytes();
+                let until = link.call(&[b"HGET", absent, &key.name]).await?.integer();
                 return Ok(until
                     .filter(|&until| until > now_ms)
                     .map(|until| (Content::Absent, until)));
@@ -146,7 +150,7 @@ impl Auditor {
             Err(error) if error.has_code(&["WRONGTYPE"]) => Content::WrongType,
             Err(error) => return Err(error),
         };
-        let deadline = self.link.call(&[&b"PEXPIRETIME"[..], &key.name]).await?.integer();
+        let deadline = link.call(&[&b"PEXPIRETIME"[..], &key.name]).await?.integer();
         // -2 says that the key has gone since it was read; -1, that it never expires.
         Ok(deadline.filter(|&deadline| deadline != -2).map(|deadline| (content, deadline)))
     }

@@ -16,6 +16,7 @@ use super::ConfigFile;
 use crate::cache::Cache;
 use crate::cache::ownership::KeyScan;
 use crate::cache::record::Record;
+use crate::cache::shards::Shard;
 use crate::config::{Config, ConfigError, Mode};
 use crate::mapping::map::Map;
 use crate::mapping::schema::Schema;
@@ -75,7 +76,7 @@ async fn audit(config: Config, args: &Args) -> anyhow::Result<Findings> {
         anyhow::bail!("{fault}");
     }
     let mut findings = Findings::default();
-    let record = Record::read(&auditor.link, &auditor.cache.names).await?;
+    let record = Record::read(&auditor.shards).await?;
     let maps =
         schema.maps().filter(|map| is_auditable(map, &record, &mut findings)).cloned().collect();
     let mut walk = Walk {
@@ -125,7 +126,7 @@ impl Walk<'_> {
     async fn copies(&mut self) -> anyhow::Result<()> {
         let mut scan = KeyScan::new(self.schema.clone(), self.maps.clone());
         while !scan.is_done() {
-            let page = scan.page(&self.auditor.link, &self.auditor.cache.names.prefix).await?;
+            let page = scan.page(&self.auditor.shards).await?;
             self.compare(page.iter().map(|(name, _)| name)).await?;
         }
         Ok(())
@@ -133,11 +134,18 @@ impl Walk<'_> {
 
     /// A row that is wrongly remembered as absent is a stale nil.
     async fn absences(&mut self) -> anyhow::Result<()> {
-        let (auditor, mut cursor) = (self.auditor, Bytes::from_static(b"0"));
+        for shard in &self.auditor.shards.all {
+            self.absences_on(shard).await?;
+        }
+        Ok(())
+    }
+
+    async fn absences_on(&mut self, shard: &Shard) -> anyhow::Result<()> {
+        let mut cursor = Bytes::from_static(b"0");
         loop {
             let scan: [&[u8]; 5] =
-                [b"HSCAN", auditor.cache.names.absent.as_bytes(), &cursor, b"COUNT", b"1000"];
-            let reply = auditor.link.call(&scan).await?;
+                [b"HSCAN", shard.names.absent.as_bytes(), &cursor, b"COUNT", b"1000"];
+            let reply = shard.link.call(&scan).await?;
             let [Frame::String(next), Frame::Array(fields)] = reply.items() else {
                 anyhow::bail!("an odd reply to HSCAN");
             };

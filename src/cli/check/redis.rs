@@ -28,8 +28,8 @@ pub async fn check(cache: &Cache, report: &mut Report) -> Result<(), RedisError>
     if cache.config().maps.is_empty() {
         return Ok(());
     }
-    let links = Links::open(&cache.endpoint, cache.names.clone(), Duration::ZERO, |_| {}).await?;
-    Record::read(&links.scripts, &cache.names).await?;
+    let links = Links::open(&cache.endpoint, &cache.names, Duration::ZERO, None, |_| {}).await?;
+    Record::read(&links.shards).await?;
     report.expect("the proxy's Redis user may keep the cache", denied_writes(cache, &link).await?);
     let schema = cache.schema();
     if cache.writes_behind() {
@@ -37,7 +37,7 @@ pub async fn check(cache: &Cache, report: &mut Report) -> Result<(), RedisError>
         report.expect("Redis can keep the write-behind queue", &fault);
     }
     if schema.maps().next().is_some() {
-        let foreign = cache.foreign_keys(&links, &schema).await?;
+        let foreign = cache.foreign_keys(&links.shards, &schema).await?;
         report
             .expect("no map matches someone else's keys", foreign.iter().map(ownership::complaint));
     }
@@ -64,8 +64,7 @@ fn check_server(info: &str, report: &mut Report) -> bool {
         Some(format!("Redis is version {version}; upgrade it to {OLDEST_MAJOR_VERSION}.0 or later"))
     } else if field("cluster_enabled") == "1" {
         Some(
-            "`redis.url` leads to one node of a Redis Cluster; use a standalone server or Sentinel"
-                .into(),
+            "`redis.url` leads to one node of a Redis Cluster; write it as redis+cluster://".into(),
         )
     } else if field("role") == "slave" {
         Some("`redis.url` leads to a replica; point it at the primary".into())

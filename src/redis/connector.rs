@@ -1,0 +1,63 @@
+//! Opens a connection to one server, and logs in.
+
+use std::time::Duration;
+
+use bytes::BytesMut;
+use parking_lot::Mutex;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::timeout;
+
+use super::{Login, RedisError};
+use crate::net::{Address, Dialer, Stream};
+use crate::resp::{self, Frame, Protocol, ReplyScanner};
+
+pub struct Connector {
+    pub dialer: Mutex<Dialer>,
+    pub timeout: Duration,
+}
+
+impl Connector {
+    pub async fn open(&self, address: &Address, login: &Login) -> Result<Stream, RedisError> {
+        let dialer = self.dialer.lock().clone();
+        let open = async {
+            let unreachable = |error| RedisError::unavailable(format!("{address}: {error}"));
+            let mut stream = dialer.dial(address).await.map_err(unreachable)?;
+            log_in(&mut stream, login).await?;
+            Ok(stream)
+        };
+        let silent =
+            |_| RedisError::unavailable(format!("{address}: no answer in {:?}", self.timeout));
+        timeout(self.timeout, open).await.map_err(silent)?
+    }
+}
+
+async fn log_in(stream: &mut Stream, login: &Login) -> Result<(), RedisError> {
+    let mut commands = Vec::new();
+    if let Some(password) = &login.password {
+        let username = login.username.as_deref().unwrap_or(b"default");
+        commands.push(resp::command(&[b"AUTH", username, password]));
+    }
+    if login.protocol == Protocol::Resp3 {
+        commands.push(resp::command(&["HELLO", "3"]));
+    }
+    if login.database != 0 {
+        commands.push(resp::command(&["SELECT", &login.database.to_string()]));
+    }
+    stream.write_all(&commands.concat()).await.map_err(RedisError::unavailable)?;
+    stream.flush().await.map_err(RedisError::unavailable)?;
+    let (mut buffer, mut scanner) = (BytesMut::new(), ReplyScanner::default());
+    for _ in commands {
+        let len = loop {
+            if let Some(len) = scanner.scan(&buffer).map_err(RedisError::unavailable)? {
+                break len;
+            }
+            if stream.read_buf(&mut buffer).await.map_err(RedisError::unavailable)? == 0 {
+                return Err(RedisError::unavailable("Redis closed the connection"));
+            }
+        };
+        if let Ok(Frame::Error(line)) = Frame::parse(&buffer.split_to(len).freeze()) {
+            return Err(RedisError::Refused(line));
+        }
+    }
+    Ok(())
+}
