@@ -53,3 +53,16 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "One load in a hundred takes over {{ $value | humanizeDuration }}"
+
+      - alert: ThroughlineBacklogAging
+        expr: max by (job) (throughline_write_behind_backlog_age_seconds) > 30
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "A write has waited {{ $value | humanizeDuration }} to reach Postgres"
+
+      - alert: ThroughlineWritesRejected
+        expr: max by (job) (throughline_write_behind_rejected) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "Postgres rejected {{ $value }} acknowledged writes"

@@ -71,7 +71,9 @@ async fn it_reports_every_fault_of_the_servers_in_one_run() {
     let config = stack
         .proxy(USER_MAPS)
         .set("redis.url", format!("redis://narrow:hunter2@{}", stack.redis.address()));
+    let config = config.set("postgres.replica_url", stack.postgres.url());
     let finished = check(&config, 2).await;
+    finished.assert_mentions("not a standby");
     for finding in
         ["synchronous_standby_names", "--purge-existing-keys", "volatile-lru", "SET on name:<id>"]
     {

@@ -22,11 +22,21 @@ async fn total(proxy: &Proxy, name: &str, label: &str) -> f64 {
 }
 
 #[tokio::test]
-async fn every_metric_in_the_dashboard_alerts_and_manual_exists_from_the_start() {
+async fn every_metric_in_the_dashboard_alerts_and_manual_exists_and_has_help() {
     let stack = Stack::start(USERS).await;
-    let proxy = stack.proxy(USER_MAPS).start().await;
+    let standby = stack.postgres.standby().await;
+    let behind = "[[map]]\nkey = 'visits:<id>'\ntable = 'counters'\nmode = 'write-behind'\n\
+                  string = 'visits'\non_del = 'evict'";
+    stack.sql.execute("CREATE TABLE counters (id int PRIMARY KEY, visits int)").await;
+    let config =
+        stack.proxy(&format!("{USER_MAPS}{behind}")).set("postgres.replica_url", standby.url());
+    let proxy = config.start().await;
+    assert_eq!(proxy.call("GET name:1").await, "ada");
+    let surveyed = async || proxy.http_get("/metrics").await.1.contains("rejections_total");
+    eventually("the first look at the backlog", surveyed).await;
     let (_, page) = proxy.http_get("/metrics").await;
     let exported = metric_names(&page);
+    assert_eq!(page.matches("# HELP").count(), page.matches("# TYPE").count(), "{page}");
     for file in [ALERTS, DASHBOARD, MANUAL] {
         let named = metric_names(file);
         assert!(!named.is_empty());

@@ -1,5 +1,6 @@
 //! Logs, metrics and the HTTP port that serves them.
 
+mod help;
 mod http;
 
 use std::io::IsTerminal;
@@ -47,6 +48,7 @@ pub fn install_metrics() -> PrometheusHandle {
         .set_buckets(&LATENCY_BUCKETS)
         .and_then(PrometheusBuilder::install_recorder)
         .expect("there are buckets, and no recorder yet");
+    help::describe_metrics();
     let upkeep = handle.clone();
     std::thread::spawn(move || {
         loop {

@@ -4,6 +4,7 @@ mod postgres;
 mod redis;
 
 use std::fmt::Display;
+use std::io::Write;
 use std::process::ExitCode;
 
 use super::{BAD_CONFIGURATION, ConfigFile};
@@ -40,7 +41,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
         Ok(())
     })?;
-    println!("\nFaults: {}. Warnings: {}.", report.faults, report.warnings);
+    print_line(format!("\nFaults: {}. Warnings: {}.", report.faults, report.warnings));
     Ok(if report.faults == 0 { ExitCode::SUCCESS } else { BAD_CONFIGURATION.into() })
 }
 
@@ -78,6 +79,11 @@ impl Report {
 
 fn print_finding(verdict: &str, finding: impl Display) {
     for (nth, line) in finding.to_string().lines().enumerate() {
-        println!("{:9}{line}", if nth == 0 { verdict } else { "" });
+        print_line(format!("{:9}{line}", if nth == 0 { verdict } else { "" }));
     }
+}
+
+/// If the reader has gone, as `head` does, the exit status still gives the verdict.
+fn print_line(line: String) {
+    let _ = writeln!(std::io::stdout(), "{line}");
 }

@@ -4,7 +4,7 @@ use crate::config::Source;
 use crate::follower::Opening;
 use crate::mapping::schema::Schema;
 use crate::postgres::statement::Statement;
-use crate::postgres::{DbError, publication};
+use crate::postgres::{Database, DbError, publication};
 
 /// One for the follower, and one for its heir while it hands over.
 const SLOTS_WANTED: i64 = 2;
@@ -19,6 +19,9 @@ pub async fn check(cache: &Cache, report: &mut Report) -> Result<(), DbError> {
             return Ok(());
         }
     }
+    if let Some(standby) = cache.standby() {
+        check_standby(standby, report).await;
+    }
     let schema = cache.rebind().await?;
     check_maps(&schema, report);
     match cache.config().changes.source {
@@ -29,6 +32,17 @@ pub async fn check(cache: &Cache, report: &mut Report) -> Result<(), DbError> {
         Source::Wal => check_following(cache, &schema, report).await?,
     }
     Ok(())
+}
+
+async fn check_standby(standby: &Database, report: &mut Report) {
+    let sql = "SELECT 1 WHERE pg_is_in_recovery()";
+    let problem = match standby.query(Statement::new(sql, Vec::new())).await {
+        Ok(rows) if rows.is_empty() => Some("it is not a standby".to_owned()),
+        answer => answer.err().map(|error| error.to_string()),
+    };
+    let fault = problem
+        .map(|problem| format!("`postgres.replica_url`: {problem}\nCorrect it, or remove it."));
+    report.expect("`postgres.replica_url` leads to a standby", fault);
 }
 
 fn check_maps(schema: &Schema, report: &mut Report) {
