@@ -61,6 +61,14 @@ groups:
         annotations:
           summary: "A write has waited {{ $value | humanizeDuration }} to reach Postgres"
 
+      - alert: ThroughlineBacklogLarge
+        # Half of the default limits.max_backlog.
+        expr: max by (job) (throughline_write_behind_backlog) > 50000
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} keys have writes that are not in Postgres yet"
+
       - alert: ThroughlineWritesRejected
         expr: max by (job) (throughline_write_behind_rejected) > 0
         labels: { severity: warning }

@@ -9,3 +9,4 @@ mod following;
 mod harness_checks;
 mod operations;
 mod rows;
+mod write_behind;

@@ -8,6 +8,7 @@ mod checker;
 mod clock;
 mod compare;
 mod connection;
+mod counters;
 mod faults;
 #[path = "../../proto-tests/harness/mod.rs"]
 mod harness;
@@ -62,6 +63,9 @@ struct Chaos {
     /// How Redis is deployed
     #[arg(long, value_enum, default_value_t)]
     redis: Shape,
+    /// Run only the write-behind counters, which otherwise follow for a quarter of the time
+    #[arg(long, conflicts_with = "sabotage")]
+    write_behind: bool,
     /// Disable these rules of the protocol in turn, or all of them, and expect a violation each time
     #[arg(long, num_args = 0.., value_name = "RULE", value_parser = PossibleValuesParser::new(RULES.map(|rule| rule.name)))]
     sabotage: Option<Vec<String>>,
@@ -93,6 +97,9 @@ impl Chaos {
             let rules: Vec<_> = RULES.iter().filter(|rule| chosen(rule.name)).collect();
             return sabotage::sweep(&campaign, &rules, self.control).await;
         }
+        if self.write_behind {
+            return counters::run(&campaign.setup, seed, length).await;
+        }
         match campaign.run().await {
             Err(failure) => {
                 println!("VIOLATION with seed {seed}, {failure}");
@@ -105,7 +112,7 @@ impl Chaos {
                     "{}",
                     weakness.map_or("No violation.".into(), |why| format!("NOT A PASS: {why}."))
                 );
-                weakness.is_none()
+                weakness.is_none() && counters::run(&campaign.setup, seed, length / 4).await
             }
         }
     }

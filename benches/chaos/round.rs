@@ -40,6 +40,29 @@ pub struct Round {
 }
 
 impl Round {
+    pub fn new(world: &World, seed: u64) -> Self {
+        Self {
+            seed,
+            clock: Clock::start(),
+            conditions: Mutex::new(Conditions {
+                max_staleness: nanoseconds(MAX_STALENESS),
+                read_lease: nanoseconds(world.setup.read_lease),
+                redis_timeout: nanoseconds(REDIS_TIMEOUT),
+                ..Conditions::default()
+            }),
+            faults: Mutex::default(),
+            strikes: AtomicUsize::new(0),
+            over: AtomicBool::new(false),
+        }
+    }
+
+    /// Inflicts the round's faults, and then ends it.
+    pub async fn cause_trouble(&self, world: &World, faults: &[Fault], rng: &mut Rng) {
+        let lanes = join_all((0..LANES).map(|_| run_lane(world, self, faults, rng.fork())));
+        tokio::join!(lanes, tokio::time::sleep(SHORTEST));
+        self.over.store(true, Ordering::Relaxed);
+    }
+
     /// Marks the moment at which a fault does its damage.
     pub fn strike(&self) {
         self.strikes.fetch_add(1, Ordering::Relaxed);
@@ -76,24 +99,8 @@ pub async fn play<S: Session>(
     session: impl Fn(usize) -> S,
 ) -> Record {
     insert_rows(&Sql::connect(&world.postgres_url).await, plans).await;
-    let round = Arc::new(Round {
-        seed: rng.u64(..),
-        clock: Clock::start(),
-        conditions: Mutex::new(Conditions {
-            max_staleness: nanoseconds(MAX_STALENESS),
-            read_lease: nanoseconds(world.setup.read_lease),
-            redis_timeout: nanoseconds(REDIS_TIMEOUT),
-            ..Conditions::default()
-        }),
-        faults: Mutex::default(),
-        strikes: AtomicUsize::new(0),
-        over: AtomicBool::new(false),
-    });
-    let lanes = join_all((0..LANES).map(|_| run_lane(world, &round, faults, rng.fork())));
-    let trouble = async {
-        tokio::join!(lanes, tokio::time::sleep(SHORTEST));
-        round.over.store(true, Ordering::Relaxed);
-    };
+    let round = Arc::new(Round::new(world, rng.u64(..)));
+    let trouble = round.cause_trouble(world, faults, &mut rng);
     let traffic =
         join_all(plans.iter().map(|&plan| traffic::record(world, &round, plan, &session)));
     let ((), mut histories) = tokio::join!(trouble, traffic);

@@ -2,6 +2,7 @@
 
 mod against_cache_aside;
 mod against_redis;
+mod behind;
 mod cache_aside;
 mod chart;
 mod distance;
@@ -74,6 +75,7 @@ impl Options {
 enum Scenario {
     AgainstRedis(against_redis::Scenario),
     AgainstCacheAside(against_cache_aside::Scenario),
+    Behind,
     Gauge(gauges::Gauge),
 }
 
@@ -85,6 +87,7 @@ fn chosen_scenarios(filters: &[String]) -> Vec<(&'static str, &'static str, Scen
     for scenario in against_cache_aside::scenarios() {
         all.push((scenario.name, scenario.title, Scenario::AgainstCacheAside(scenario)));
     }
+    all.push((behind::NAME, behind::TITLE, Scenario::Behind));
     all.extend(gauges::GAUGES.map(|(name, title, gauge)| (name, title, Scenario::Gauge(gauge))));
     let names: Vec<_> = all.iter().map(|scenario| scenario.0).collect();
     let chooses = |filter: &str, name: &str| {
@@ -126,6 +129,7 @@ async fn main() -> std::io::Result<ExitCode> {
         let (header, mut rows) = match scenario {
             Scenario::AgainstRedis(scenario) => keep(scenario.run(&lab).await),
             Scenario::AgainstCacheAside(scenario) => keep(scenario.run(&lab).await),
+            Scenario::Behind => keep(behind::run(&lab).await),
             Scenario::Gauge(gauge) => {
                 (FIGURE_HEADER, gauge.run(&lab).await.iter().map(Figure::row).collect())
             }

@@ -3,4 +3,5 @@
 mod loads;
 mod local_cache;
 mod outages;
+mod standby;
 mod writes;

@@ -39,6 +39,7 @@ struct Group {
 impl Drainer {
     pub async fn run(cache: Arc<Cache>) {
         let mut drainer = Self { cache: cache.clone(), page_size: MAX_PAGE, complaint: None };
+        report(&Backlog::default());
         loop {
             let asked = tokio::time::timeout(SURVEY_INTERVAL, cache.behind.drain_wanted.notified());
             let hurry = asked.await.is_ok();

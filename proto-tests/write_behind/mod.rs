@@ -1,0 +1,39 @@
+//! Write-behind maps.
+
+mod commands;
+mod draining;
+mod keeping;
+
+use crate::harness::{Sql, Stack};
+
+/// Map 0 is the string `visits:<id>`, whose DEL evicts. Map 1 is the hash `user:<id>`, whose DEL
+/// deletes the row.
+const MAPS: &str = r#"
+[[map]]
+key = "visits:<id>"
+table = "users"
+mode = "write-behind"
+string = "visits"
+on_del = "evict"
+
+[[map]]
+key = "user:<id>"
+table = "users"
+mode = "write-behind"
+hash = ["name", "email"]
+on_del = "delete-row"
+"#;
+
+const PENDING: &str = "throughline:behind:pending";
+const REJECTED: &str = "throughline:behind:rejected";
+
+/// Keeps every write in the queue until the session is dropped. Rows can still be read.
+async fn block_draining(stack: &Stack) -> Sql {
+    let session = stack.postgres.sql().await;
+    session.execute("BEGIN; LOCK users IN EXCLUSIVE MODE").await;
+    session
+}
+
+async fn visits(stack: &Stack, id: u32) -> String {
+    stack.postgres.sql().await.value(&format!("SELECT visits FROM users WHERE id = {id}")).await
+}
