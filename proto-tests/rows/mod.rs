@@ -1,6 +1,7 @@
 //! How rows become keys and values.
 
 mod bad_maps;
+mod grants;
 mod keys;
 mod shapes;
 

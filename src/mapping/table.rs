@@ -35,6 +35,7 @@ pub struct Table {
     pub row_security: bool,
     /// The proxy's role, quoted.
     pub sql_role: String,
+    pub may_select_all: bool,
     pub may_insert: bool,
     pub may_update: bool,
     pub may_delete: bool,

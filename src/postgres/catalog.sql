@@ -13,6 +13,7 @@ SELECT wanted.n, json_build_object(
     'cascades', effects.cascades,
     'row_security', t.relrowsecurity,
     'sql_role', quote_ident(current_user),
+    'may_select_all', has_table_privilege(t.oid, 'SELECT'),
     'may_insert', has_any_column_privilege(t.oid, 'INSERT'),
     'may_update', has_any_column_privilege(t.oid, 'UPDATE'),
     'may_delete', has_table_privilege(t.oid, 'DELETE'),

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use super::statement::{Param, Record, Statement};
 use crate::mapping::map::{Form, Lookup, Relation, Row};
 use crate::mapping::shape::Assignments;
-use crate::mapping::table::{oid, quote};
+use crate::mapping::table::{Column, oid, quote};
 
 const NOW_MS: &str = "(extract(epoch FROM statement_timestamp()) * 1000)::int8";
 
@@ -95,7 +95,7 @@ pub fn update(lookup: &Lookup, keys: &[&[Bytes]], cells: &[&Assignments]) -> Sta
         list(assignments),
         batch.source,
         condition(lookup),
-        output(relation, &all_fields(relation))
+        returning(relation)
     );
     Statement::new(sql, batch.params)
 }
@@ -120,8 +120,7 @@ pub fn insert(lookup: &Lookup, keys: &[&[Bytes]], cells: &[&Assignments]) -> Sta
         list(inputs().map(|(column, _)| column.clone())),
         list(inputs().map(|(_, input)| input.clone())),
         list(arbiter.iter().flat_map(|index| &index.columns).map(|name| quote(name))),
-        // A partitioned table cannot return xmin from an INSERT, and no caller needs it.
-        output(relation, &all_fields(relation)).replacen(&version(relation), "'0'::text", 1),
+        returning(relation),
         returned_key.collect::<String>(),
         same_key.collect::<Vec<_>>().join(" AND "),
         source = batch.source,
@@ -218,11 +217,27 @@ fn condition(lookup: &Lookup) -> String {
     key.chain(filter).collect::<Vec<_>>().join(" AND ")
 }
 
+/// What WATCH compares. A role with grants on single columns may not read xmin, and gets a hash of
+/// the mapped columns instead.
 fn version(relation: &Relation) -> String {
-    format!("{}.xmin::text", relation.table.sql_name)
+    if relation.table.may_select_all {
+        return format!("{}.xmin::text", relation.table.sql_name);
+    }
+    let columns = all_fields(relation).into_iter().map(|field| relation.column_of(field));
+    let columns = list(columns.filter(|column| column.may_select).map(Column::sql_name));
+    format!("(hashtext(ROW({columns})::text) & 2147483647 | 1)::text")
 }
 
 fn output(relation: &Relation, fields: &[usize]) -> String {
+    projection(relation, fields, &version(relation))
+}
+
+/// A partitioned table cannot return xmin from a write, and no caller needs it.
+fn returning(relation: &Relation) -> String {
+    projection(relation, &all_fields(relation), "'0'::text")
+}
+
+fn projection(relation: &Relation, fields: &[usize], version: &str) -> String {
     let cell = |&field: &usize| {
         let column = relation.column_of(field);
         let name = column.sql_name();
@@ -243,7 +258,7 @@ fn output(relation: &Relation, fields: &[usize]) -> String {
     };
     let expires = relation.fields.iter().any(|field| field.form == Form::UnixMillis);
     let now = if expires { NOW_MS } else { "0::int8" };
-    let leading = [format!("{} AS tl_version", version(relation)), now.to_owned()];
+    let leading = [format!("{version} AS tl_version"), now.to_owned()];
     list(leading.into_iter().chain(fields.iter().map(cell)))
 }
 
