@@ -103,6 +103,7 @@ async fn a_rejected_write_leaves_the_cache_as_postgres_is() {
         for (write, cause) in [
             ("SET name:1 far-too-long", "short_name"),
             ("SET name:1 bob", "one_name"),
+            ("SET name:9 bob", "one_name"),
             ("HSET user:1 name x email bob@example.com", "users_email_key"),
             ("HSET user:1 visits many", "bigint"),
             ("HINCRBY user:1 visits -1", "users_visits_check"),
