@@ -3,6 +3,7 @@
 mod harness;
 mod pair;
 
+mod aside;
 mod consistency;
 mod drop_in;
 mod following;

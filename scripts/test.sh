@@ -8,6 +8,7 @@ need_redis
 need_postgres
 need redis-sentinel redis-sentinel redis
 need pgbouncer
+need spin
 
 # The tests mostly wait for servers, so more of them than cores can run at once.
 export RUST_TEST_THREADS=${RUST_TEST_THREADS:-$(($(getconf _NPROCESSORS_ONLN) < 4 ? 4 : 8))}
@@ -18,6 +19,9 @@ fi
 
 heading Tests
 cargo test --locked
+
+heading "The model of aside maps"
+model/check-aside
 
 heading "Each rule disabled in turn"
 scripts/sabotage.sh

@@ -28,6 +28,7 @@ impl Dropping for Lives<'_> {
     }
 
     async fn run(&self, shards: &Shards) -> Result<i64, RedisError> {
+        super::aside::note_evicted(shards, self.keys()).await?;
         let deleted = shards.scatter(self.0.to_vec(), |(key, _)| &key.name, set_lives).await?;
         Ok(deleted.into_iter().sum())
     }

@@ -23,7 +23,7 @@ impl Cache {
         let links = self.trust.links()?;
         let replies = links.shards.run_on_all(|shard| {
             let mut call = super::behind::queue::call(&shard.names, &CENSUS);
-            call.key(&shard.names.owned).arg(&shard.names.prefix);
+            call.key(&shard.names.owned).key(&shard.names.ledger).arg(&shard.names.prefix);
             call
         });
         let replies = replies.await?;

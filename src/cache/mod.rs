@@ -1,5 +1,6 @@
 //! The cache protocol: reads, writes, and the trust that both depend on.
 
+pub mod aside;
 mod barrier;
 pub mod behind;
 mod binding;
@@ -87,6 +88,7 @@ pub struct Cache {
     /// The signatures of the patterns that this proxy has claimed.
     claimed: DashSet<String>,
     purge_existing_keys: bool,
+    aside: aside::Aside,
     loader: loader::Loader,
     /// Prefers `replica_url`.
     standby_loader: Option<loader::Loader>,
@@ -119,6 +121,7 @@ impl Cache {
             maps_changed: Notify::new(),
             claimed: DashSet::new(),
             purge_existing_keys,
+            aside: aside::Aside::default(),
             loader: loader::Loader::new(database.clone(), None),
             standby_loader: standby
                 .map(|standby| loader::Loader::new(database.clone(), Some(standby))),
@@ -144,6 +147,7 @@ impl Cache {
     pub fn start(self: &Arc<Self>) {
         tokio::spawn(watcher::Watcher::run(self.clone()));
         tokio::spawn(self.clone().keep_bound());
+        tokio::spawn(self.clone().note_first_use());
         tokio::spawn(write::Queue::dispatch(self.clone()));
         tokio::spawn(behind::Drainer::run(self.clone()));
         tokio::spawn(tracking::Tracking::run(self.clone()));
@@ -160,6 +164,9 @@ impl Cache {
 
     /// Runs any unit, and returns its reply.
     pub async fn execute(&self, schema: Arc<Schema>, unit: Unit, protocol: Protocol) -> Vec<u8> {
+        if unit.edits_aside_keys() {
+            return self.execute_aside(schema, unit, protocol).await;
+        }
         if unit.needs_transaction() {
             return self.write(schema, vec![unit], protocol).await;
         }
@@ -172,6 +179,9 @@ impl Cache {
 
     /// Reads the rows themselves and their pending writes, at one instant, and leaves the cache alone.
     pub async fn load(&self, keys: Vec<Key>) -> Result<Vec<Loaded>, Failure> {
+        if keys.iter().any(|key| !key.map.loads_rows()) {
+            return Err(Failure::new("ERR a key of an aside map has no row to watch".into()));
+        }
         let loaded = self.load_current(&self.loader, keys, true).await?;
         self.outlast_read_leases(Instant::now()).await;
         Ok(loaded)

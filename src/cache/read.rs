@@ -52,7 +52,7 @@ impl Cache {
             let missed = keys.iter().zip(&hits).filter(|(_, hit)| hit.is_none());
             // Boxed, so that a connection's state stays small while it only hits.
             fetched =
-                Box::pin(self.fetch_once_each(missed.map(|(key, _)| key).collect(), epoch, atomic))
+                Box::pin(self.fetch_missed(missed.map(|(key, _)| key).collect(), epoch, atomic))
                     .await
                     .into_iter();
         }
@@ -66,7 +66,7 @@ impl Cache {
         keys.iter().zip(hits).filter_map(answer).collect()
     }
 
-    async fn fetch_once_each(
+    pub(super) async fn fetch_once_each(
         &self,
         wanted: Vec<&Wanted<'_>>,
         epoch: Option<Arc<Epoch>>,

@@ -50,6 +50,12 @@ scripts! {
     INVALIDATE = "invalidate", " flags=allow-oom", "lease";
     RECORD = "record", " flags=allow-oom", "lease";
     SUCCEED = "succeed", " flags=allow-oom", "lease";
+    ASIDE_GET = "aside_get", " flags=allow-oom", "ledger";
+    ASIDE_SET = "aside_set", "", "ledger";
+    ASIDE_DROP = "aside_set", " flags=allow-oom", "ledger";
+    ASIDE_CHANGE = "aside_change", " flags=allow-oom", "ledger";
+    ASIDE_EVICT = "aside_evict", " flags=allow-oom", "ledger";
+    ASIDE_PURGE = "aside_purge", " flags=allow-oom", "ledger";
 }
 
 #[derive(Clone, Debug)]
@@ -61,6 +67,7 @@ pub struct Names {
     pub guards: String,
     pub absent: String,
     pub owned: String,
+    pub ledger: String,
     pub channel: String,
     /// As `Script::call` takes it.
     lenient: Option<bool>,
@@ -97,6 +104,7 @@ impl Names {
             guards: format!("{prefix}{tag}guards"),
             absent: format!("{prefix}{tag}absent"),
             owned: format!("{prefix}{tag}owned"),
+            ledger: format!("{prefix}{tag}ledger"),
             channel,
             lenient,
         }

@@ -57,7 +57,7 @@ async fn uninstall(cache: Arc<Cache>) -> anyhow::Result<()> {
         deleted += scan.delete_page(&shards).await?;
     }
     for Shard { link, names, .. } in &shards.all {
-        link.call(&["UNLINK", &names.guards, &names.absent, &names.owned]).await?;
+        link.call(&["UNLINK", &names.guards, &names.absent, &names.ledger, &names.owned]).await?;
     }
     let [state, _, order, tickets, kept] = queue::keys(names);
     link.call(&["UNLINK", &state, &order, &tickets]).await?;

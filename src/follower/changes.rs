@@ -33,8 +33,9 @@ impl Changes {
     }
 }
 
-/// One of the schema's dependents that a table feeds, and where in a row its key columns are.
-type Source = (usize, Option<Vec<usize>>);
+/// One of the schema's dependents that a table feeds, where in a row its key columns are, and where
+/// the only columns that matter are, if an update's old row shows them all.
+type Source = (usize, Option<Vec<usize>>, Option<Vec<usize>>);
 
 /// A table as the stream last described it. Only the columns of its replica identity have names.
 type Columns = Vec<Option<Vec<u8>>>;
@@ -108,7 +109,14 @@ impl Decoder {
                 .sources
                 .entry(oid)
                 .or_insert_with(|| sources(schema, oid, self.columns.get(&oid)));
-            for (dependent, positions) in sources {
+            for (dependent, positions, heeded) in sources {
+                if let (Some((Some(old), Some(new))), Some(heeded)) = (&rows, heeded)
+                    && heeded.iter().all(|&at| {
+                        new.get(at).is_some_and(|c| *c == Cell::Unchanged || old.get(at) == Some(c))
+                    })
+                {
+                    continue;
+                }
                 let map = &schema.dependents[*dependent].map;
                 let keys = rows.as_ref().zip(positions.as_ref());
                 let keys = keys.and_then(|((old, new), positions)| {
@@ -136,8 +144,13 @@ fn sources(schema: &Schema, oid: u32, columns: Option<&Columns>) -> Vec<Source> 
         };
         dependent.fields.iter().map(position).collect()
     };
+    let heeded = |dependent: &Dependent| {
+        let columns = columns.filter(|_| dependent.ignores_columns())?;
+        let names = columns.iter().map(Option::as_deref).collect::<Option<Vec<_>>>()?;
+        Some((0..names.len()).filter(|&at| !dependent.ignores(names[at])).collect())
+    };
     let fed = schema.dependents.iter().enumerate().filter(|(_, dependent)| is_fed(dependent));
-    fed.map(|(nth, dependent)| (nth, positions(dependent))).collect()
+    fed.map(|(nth, dependent)| (nth, positions(dependent), heeded(dependent))).collect()
 }
 
 /// The key columns' values in the old row and in the new. A row with a NULL there has no key.

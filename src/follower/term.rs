@@ -17,7 +17,7 @@ use super::slot::Stream;
 use super::visibility::Snapshot;
 use super::vouching::Vouching;
 use crate::cache::record::Record;
-use crate::cache::{Cache, heartbeat};
+use crate::cache::{Cache, aside, heartbeat};
 use crate::mapping::schema::Schema;
 use crate::sabotage;
 
@@ -206,6 +206,7 @@ impl<'a> Term<'a> {
                 self.last_drop = Instant::now();
             }
             self.wait_until_visible(&changes.xids).await?;
+            aside::note_streamed(&self.lease.shards, &self.schema, changes.keys.keys()).await?;
             self.lease.invalidate(&changes.keys.into_iter().collect::<Vec<_>>()).await?;
             self.vouching.withdraw(self.lease, |map| changes.spoiled.contains(&map)).await?;
         }

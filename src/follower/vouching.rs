@@ -83,7 +83,7 @@ impl Vouching {
             .as_ref()
             .is_some_and(|(scan, _)| scan.maps.iter().all(|map| current(map.fingerprint)))
         {
-            return self.purge_page(lease).await;
+            return self.purge_page(cache, lease).await;
         }
         let missing = schema
             .maps()
@@ -119,7 +119,7 @@ impl Vouching {
     }
 
     /// No copy can be stored while its map is withdrawn, so one pass finds them all.
-    async fn purge_page(&mut self, lease: &mut Lease) -> anyhow::Result<()> {
+    async fn purge_page(&mut self, cache: &Cache, lease: &mut Lease) -> anyhow::Result<()> {
         if let Some((scan, deleted)) = &mut self.purge {
             *deleted += scan.delete_page(&lease.shards).await?;
         }
@@ -131,6 +131,7 @@ impl Vouching {
         for shard in &lease.shards.all {
             shard.link.call(&["UNLINK", &shard.names.absent]).await?;
         }
+        cache.note_purged(&lease.shards, &scan.maps).await?;
         let fields: Vec<_> = scan.maps.iter().map(|map| map_field(map.fingerprint)).collect();
         let fields = fields
             .iter()

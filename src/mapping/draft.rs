@@ -9,7 +9,7 @@ use indexmap::IndexMap;
 
 use super::map::{Key, Lookup, Row};
 use super::ops::Value;
-use super::schema::Schema;
+use super::schema::{Dependent, Schema};
 use super::shape::RowChange;
 use super::slot::{Knowledge, Slot};
 use super::unit::{Reach, Seen, Step, View};
@@ -164,7 +164,13 @@ impl<'a> Draft<'a> {
             self.changed.push(index);
             self.affect_keys_of_current(index);
         }
+        // Whether a map ignores the change shows only once it is made.
+        let picky = self.schema.dependents_of(&lookup.relation).any(Dependent::ignores_columns);
+        let before = self.slots[index].row.as_ref().filter(|_| picky).cloned();
         self.slots[index].change(change, expired);
+        if picky {
+            self.affect_keys_of(index, &before.unwrap_or_else(|| self.key_as_row(index)));
+        }
         self.side_effects_pending |= self.slots[index].has_side_effects();
         if self.changed_through.iter().all(|known| known.id != lookup.id) {
             self.changed_through.push(lookup);
@@ -261,7 +267,9 @@ impl<'a> Draft<'a> {
         for dependent in
             schema.dependents_of(&lookup.relation).filter(|_| sabotage::holds("other-maps"))
         {
-            if let Some(key) = schema.key_of_row(dependent, row) {
+            if !self.slots[slot].is_ignored_by(dependent)
+                && let Some(key) = schema.key_of_row(dependent, row)
+            {
                 let same_row = key.map.lookup.id == lookup.id && key.map.loads_rows();
                 // A write-behind key may have a pending write, which the row does not show.
                 let decides = same_row && !key.map.writes_behind();

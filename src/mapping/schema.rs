@@ -85,6 +85,21 @@ impl Schema {
     }
 }
 
+impl Dependent {
+    /// Whether changes to some columns leave the key as it is.
+    pub fn ignores_columns(&self) -> bool {
+        !self.map.config.ignore_columns.is_empty()
+            && Arc::ptr_eq(&self.relation, &self.map.lookup.relation)
+    }
+
+    pub fn ignores(&self, column: &[u8]) -> bool {
+        let is_key = |&field: &usize| self.relation.column_of(field).name.as_bytes() == column;
+        self.ignores_columns()
+            && self.map.config.ignore_columns.iter().any(|name| name.as_bytes() == column)
+            && !self.fields.iter().any(is_key)
+    }
+}
+
 impl Route {
     pub(super) fn unusable(config: &MapConfig, reason: String) -> Self {
         Self {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::map::{Form, Lookup, Row};
+use super::schema::Dependent;
 use super::shape::{Assignments, RowChange};
 use crate::resp::parse_integer;
 
@@ -76,6 +77,19 @@ impl Slot {
             list.push(cell);
         }
         list.sort_by_key(|cell| cell.0);
+    }
+
+    /// Whether `pending` sets nothing but the map's `ignore_columns`.
+    pub fn is_ignored_by(&self, dependent: &Dependent) -> bool {
+        let relation = &self.lookup.relation;
+        let ignored =
+            |cell: &(usize, _)| dependent.ignores(relation.column_of(cell.0).name.as_bytes());
+        let is_harmless = |pending: &Pending| {
+            !pending.delete
+                && pending.insert.is_none()
+                && pending.update.iter().flatten().all(ignored)
+        };
+        dependent.ignores_columns() && self.pending.as_ref().is_none_or(is_harmless)
     }
 
     /// Whether sending `pending` may change other rows, or this one again.

@@ -27,7 +27,7 @@ pub struct Unit {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reach {
     Nothing,
-    /// It may evict the copy or set its life.
+    /// It may evict the copy or set its life, or store one in an `aside` map.
     Copy,
     Row,
 }
@@ -37,6 +37,7 @@ impl Map {
     pub fn reach(&self, op: &Op) -> Result<Reach, String> {
         Ok(match op.kind {
             Kind::Read | Kind::ReadExpiry => Reach::Nothing,
+            Kind::Write if !self.loads_rows() => Reach::Copy,
             Kind::Write if !self.writes_rows() => {
                 return Err(format!(
                     "ERR map '{}' has mode = \"{}\", so '{}' cannot write it",

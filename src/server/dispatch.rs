@@ -150,7 +150,8 @@ impl Client {
             unit.steps.iter().filter(|step| self.tracking && step.reach() == Reach::Nothing);
         for step in reads.collect::<Vec<_>>() {
             // A fill after this point would invalidate the very read that caused it.
-            cache.read(&step.keys.iter().map(Into::into).collect::<Vec<_>>(), &[]).await;
+            let rows = step.keys.iter().filter(|key| key.map.loads_rows());
+            cache.read(&rows.map(Into::into).collect::<Vec<_>>(), &[]).await;
             if let Some((own, caching)) = self.own.as_mut().zip(self.caching.as_ref()) {
                 own.send(caching.args().bytes(), Expect::MUTED);
             }

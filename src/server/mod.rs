@@ -28,7 +28,7 @@ use tokio_util::task::TaskTracker;
 
 use self::client::Client;
 use crate::cache::Cache;
-use crate::config::{Config, ConfigError, Mode, Topology};
+use crate::config::{Config, Topology};
 use crate::follower::Follower;
 use crate::net::{Accepted, Listener};
 use crate::redis::Lanes;
@@ -68,13 +68,6 @@ pub struct Server {
 
 impl Server {
     pub async fn start(config: Config, purge_existing_keys: bool) -> anyhow::Result<Self> {
-        if let Some(map) = config.maps.iter().find(|map| map.mode == Mode::Aside) {
-            return Err(ConfigError::new(format!(
-                "{}: mode = \"{}\" is not supported",
-                map.origin, map.mode
-            ))
-            .into());
-        }
         let cache = Cache::new(config.clone(), purge_existing_keys)?;
         let shared = Arc::new(Shared {
             follower: Follower::new(cache.clone()),

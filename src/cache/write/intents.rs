@@ -12,7 +12,7 @@ use crate::cache::scripts::{
     BEGIN, Copy, FINISH, FINISH_BY_DROPPING, MAX_KEYS, new_token, push_copy,
 };
 use crate::cache::shards::{Shard, Shards};
-use crate::cache::{Cache, Failure};
+use crate::cache::{Cache, Failure, aside};
 use crate::config::Source;
 use crate::mapping::draft::NewCopy;
 use crate::mapping::map::Key;
@@ -153,6 +153,7 @@ impl Dropping for Finish<'_> {
     }
 
     async fn run(&self, shards: &Shards) -> Result<i64, RedisError> {
+        aside::note_written(shards, &self.intents.keys[self.range.clone()]).await?;
         // An epoch's name means nothing on another connection: Redis may have been restored.
         let epoch = self.intents.epoch.as_deref();
         let epoch = epoch.filter(|epoch| std::ptr::eq(&epoch.links.shards, shards));

@@ -1,0 +1,75 @@
+//! Keys that keep changing, and misses that no SET follows.
+
+use super::*;
+use crate::harness::eventually;
+
+#[tokio::test]
+async fn a_key_that_keeps_changing_gets_hits_between_changes() {
+    let pair = start(LONG).await;
+    for name in ["a", "b", "c"] {
+        rename(&pair, 1, name).await;
+        fill(&pair.a, "page:1", name).await;
+        pair.assert_reads("page:1", Some(name)).await;
+    }
+}
+
+#[tokio::test]
+async fn equal_values_outvote_an_abandoned_miss() {
+    let pair = start(LONG).await;
+    miss(&pair.a, "page:1").await;
+    for name in ["a", "b", "c"] {
+        rename(&pair, 1, name).await;
+        fill(&pair.a, "page:1", name).await;
+        assert_copy(&pair.stack, "page:1", None).await;
+        fill(&pair.b, "page:1", name).await;
+        pair.assert_reads("page:1", Some(name)).await;
+    }
+}
+
+#[tokio::test]
+async fn an_abandoned_miss_is_written_off_when_no_two_values_are_equal() {
+    let pair = start("2s").await;
+    miss(&pair.a, "page:1").await;
+    let mut fills = 0;
+    eventually("a value to be stored", async || {
+        fills += 1;
+        rename(&pair, 1, "new").await;
+        fill(&pair.a, "page:1", &fills.to_string()).await;
+        pair.a.counter(0, "writes").await > 0
+    })
+    .await;
+}
+
+/// The wait is brief, and a loaded machine may use it up, so this tries key after key.
+#[tokio::test]
+async fn a_miss_waits_for_another_clients_set() {
+    let pair = start(LONG).await;
+    let mut id = 0;
+    eventually("a miss that waits", async || {
+        id += 1;
+        let key = &format!("page:{id}");
+        miss(&pair.a, key).await;
+        let looked = pair.b.redis.hold_reply_to("\r\naside_get\r\n");
+        let mut waiter = pair.b.send(&format!("GET {key}")).await;
+        looked.reached().await;
+        set(&pair.a, key, "filled").await;
+        looked.release();
+        waiter.read().await.optional().is_some()
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn nobody_waits_for_itself_or_twice_for_a_set_that_never_comes() {
+    let pair = start(LONG).await;
+    let calls = pair.a.redis.count(crate::harness::Direction::ToServer, "\r\naside_get\r\n");
+    let mut client = pair.a.client().await;
+    client.call("GET page:404").await.assert_nil();
+    let before = calls.get();
+    client.call("GET page:404").await.assert_nil();
+    miss(&pair.b, "page:404").await;
+    for _ in 0..10 {
+        miss(&pair.a, "page:404").await;
+    }
+    assert_eq!(calls.get() - before, 11);
+}

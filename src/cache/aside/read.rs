@@ -1,0 +1,126 @@
+//! Reads that the local cache could not answer. A miss is nil, and is recorded.
+
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use indexmap::IndexMap;
+
+use super::is_aside;
+use super::ledger::{absent, call, copies, push_key};
+use crate::cache::epoch::Epoch;
+use crate::cache::scripts::{ASIDE_GET, new_token};
+use crate::cache::{Cache, Entry, Read, Wanted};
+use crate::mapping::map::Key;
+use crate::resp::Frame;
+
+/// How long a miss waits for another client's SET.
+const PAUSE: Duration = Duration::from_millis(200);
+const LONGEST_POLL: Duration = Duration::from_millis(16);
+
+/// A key, and how many reads want it. On a multiplexed connection, each may be a filler.
+type Asked = (Key, usize);
+
+impl Cache {
+    /// Fetches keys of any maps.
+    pub(in crate::cache) async fn fetch_missed(
+        &self,
+        wanted: Vec<&Wanted<'_>>,
+        epoch: Option<Arc<Epoch>>,
+        atomic: bool,
+    ) -> Vec<Read> {
+        if !wanted.iter().any(|key| is_aside(key.map)) {
+            return self.fetch_once_each(wanted, epoch, atomic).await;
+        }
+        let (mut asked, mut rows) = (IndexMap::new(), Vec::new());
+        for &key in &wanted {
+            match is_aside(key.map) {
+                true => asked.entry(&key.name).or_insert_with(|| (key.to_key(), 0)).1 += 1,
+                false => rows.push(key),
+            }
+        }
+        let mut rows = Box::pin(self.fetch_once_each(rows, epoch, atomic)).await.into_iter();
+        let keys: Vec<_> = asked.values().map(|(key, _)| key).collect();
+        let mut entries = vec![None; keys.len()];
+        for part in self.parts(&keys) {
+            let keys: Vec<_> = part.iter().map(|&place| &asked[place]).collect();
+            for (place, entry) in part.into_iter().zip(Box::pin(self.read_aside(&keys)).await) {
+                entries[place] = Some(entry);
+            }
+        }
+        let answer = |key: &&Wanted| match asked.get_index_of(&key.name) {
+            Some(place) => entries[place].clone().map(Ok),
+            None => rows.next(),
+        };
+        wanted.iter().filter_map(answer).collect()
+    }
+
+    async fn read_aside(&self, keys: &[&Asked]) -> Vec<Arc<Entry>> {
+        let (started, mut poll) = (Instant::now(), Duration::from_millis(1));
+        loop {
+            if let Some(entries) = self.try_read_aside(keys, started.elapsed()).await {
+                return entries;
+            }
+            tokio::time::sleep(poll).await;
+            poll = (poll * 2).min(LONGEST_POLL);
+        }
+    }
+
+    /// `None` if the client should wait.
+    async fn try_read_aside(&self, keys: &[&Asked], waited: Duration) -> Option<Vec<Arc<Entry>>> {
+        let epoch = self.epoch_for(&only_keys(keys));
+        let local = epoch.as_ref().and_then(|epoch| epoch.local.as_ref());
+        let stamps: Vec<_> =
+            keys.iter().map(|(key, _)| local.map(|local| local.stamp(&key.name))).collect();
+        let asked = Instant::now();
+        let reply = match self.send_get(keys, epoch.as_deref(), waited).await {
+            Some(Frame::Nil) => return None,
+            Some(reply) => reply,
+            None => {
+                self.aside.note_unrecorded_miss();
+                Frame::Nil
+            }
+        };
+        let mut found = copies(&reply, asked).map(Arc::new);
+        let settle = |((key, _), stamp): (&Asked, Option<_>)| {
+            let (entry, stats) = (found.next().unwrap_or_else(|| absent().into()), &key.map.stats);
+            match (&entry.value, &epoch) {
+                (Some(_), _) => &stats.redis_hits,
+                (None, Some(_)) => &stats.loads,
+                (None, None) => &stats.bypasses,
+            }
+            .add(1);
+            // Never an absence: each miss must reach the ledger.
+            if let Some((local, stamp)) = local.zip(stamp).filter(|_| entry.value.is_some()) {
+                local.store(&key.name, entry.clone(), stamp);
+            }
+            entry
+        };
+        Some(keys.iter().copied().zip(stamps).map(settle).collect())
+    }
+
+    /// With no epoch, every key is a miss. `None` if Redis is out of reach.
+    async fn send_get(
+        &self,
+        keys: &[&Asked],
+        epoch: Option<&Epoch>,
+        waited: Duration,
+    ) -> Option<Frame> {
+        let links = self.links_in(epoch, &only_keys(keys)).ok()?;
+        let shard = links.shards.of(&keys[0].0.name);
+        let mut call = call(shard, &ASIDE_GET, self.aside.unrecorded_miss());
+        call.arg(epoch.map_or("", |epoch| &epoch.id)).arg(client_name());
+        call.number(PAUSE.as_millis()).number(waited.as_millis());
+        keys.iter().for_each(|(key, reads)| _ = push_key(&mut call, key).number(*reads));
+        shard.run(&call).await.ok()
+    }
+}
+
+fn only_keys<'a>(asked: &[&'a Asked]) -> Vec<&'a Key> {
+    asked.iter().map(|(key, _)| key).collect()
+}
+
+/// Names the calling connection among those of all proxies. Each is served by one task.
+fn client_name() -> String {
+    static PROXY: LazyLock<String> = LazyLock::new(new_token);
+    tokio::task::try_id().map_or_else(new_token, |task| format!("{}{task}", *PROXY))
+}

@@ -1,0 +1,196 @@
+-- Goes before each script of `aside` maps. It decides which SETs are stored; docs/aside.md
+-- explains the rule and model/aside.pml checks it.
+--
+-- The batch starts with the ledger: a hash with a record for each map, and one for each key that
+-- has open misses or recent changes. Times are in Unix milliseconds.
+--
+-- The first argument is how many ms ago this proxy answered a miss that it could not record, or
+-- ''. Each key's arguments start with its map's pattern and fill_timeout.
+
+local LEDGER, unrecorded_ago = table.remove(keys, 1), tonumber(ARGV[3])
+
+-- Past these sizes, changes and then misses are noted for the whole map, not for the key.
+local MAX_FOR_CHANGES, MAX_FOR_MISSES = 100000, 200000
+local NEVER = 2 ^ 52
+
+local MAP_FIELDS = {
+  'expires',
+  'changes', -- The times of changes that count for every key.
+  'serial', -- How many such changes there have been.
+  'doubt_until', -- Until then a SET may come whose miss is not recorded.
+  'redis', -- The run of Redis on which it was last purged.
+}
+local KEY_FIELDS = {
+  'expires',
+  'changes',
+  'serial', -- The map's, when the record was last brought up to date.
+  'open', -- How many misses no SET has answered.
+  'open_until',
+  'last_miss',
+  'idle', -- How many of those have been open ever since `idle_since`.
+  'idle_since',
+  'suspects', -- How many were open at the last change.
+  'suspect_until',
+  'votes', -- How many SETs in a row have carried the value with this `digest`.
+  'digest',
+  'filler', -- The client that others wait for, until `filler_until`.
+  'filler_until',
+}
+
+local function decode(fields, packed)
+  local record, values = {}, packed and cmsgpack.unpack(packed) or { 0, {} }
+  for i, field in ipairs(fields) do
+    record[field] = values[i] or 0
+  end
+  return record
+end
+
+local function encode(fields, record)
+  local values = {}
+  for i, field in ipairs(fields) do
+    values[i] = record[field]
+  end
+  return cmsgpack.pack(values)
+end
+
+-- Changes within a 32nd of the timeout merge into the later one, which bounds the list.
+local function note_change(changes, timeout)
+  while changes[1] and changes[1] + timeout <= now do
+    table.remove(changes, 1)
+  end
+  local count = #changes
+  local merges = count > 1 and now - changes[count - 1] < timeout / 32
+  changes[merges and count or count + 1] = now
+end
+
+local function change_every_key(map)
+  note_change(map.changes, map.timeout)
+  map.serial = map.serial + 1
+end
+
+local function doubt(map, since)
+  map.doubt_until = math.max(map.doubt_until, since + map.timeout)
+end
+
+local maps = {}
+
+-- A map with no record has lost it, and with it any miss and any change.
+local function map_at(at)
+  local field = '\0' .. ARGV[at]
+  local map = maps[field]
+  if not map then
+    local packed = call('HGET', LEDGER, field)
+    map = decode(MAP_FIELDS, packed)
+    maps[field], map.packed, map.expires, map.timeout = map, packed, NEVER, tonumber(ARGV[at + 1])
+    if not packed then
+      change_every_key(map)
+      doubt(map, now)
+    end
+    if unrecorded_ago then
+      doubt(map, now - unrecorded_ago)
+    end
+  end
+  return map
+end
+
+local function close_misses(record, count)
+  record.open = record.open - count
+  record.idle = math.min(record.idle, record.open)
+  if record.open == 0 then
+    record.suspects, record.filler_until = 0, 0
+  end
+end
+
+-- Whoever has missed by `at` may have read what is now out of date.
+local function suspect_open_misses(record, at)
+  if record.open > 0 and record.open_until > at then
+    record.suspects, record.votes, record.filler_until = record.open, 0, 0
+    record.suspect_until = at + record.map.timeout
+    record.open_until = record.suspect_until
+  end
+end
+
+-- The record of each key. `first` and `stride` say where the keys' arguments are.
+local function read_records(first, stride)
+  local records = call('HMGET', LEDGER, unpack(keys))
+  for i, packed in ipairs(records) do
+    local record, at = decode(KEY_FIELDS, packed), first + (i - 1) * stride
+    local map = map_at(at)
+    records[i], record.key, record.packed, record.map, record.at = record, keys[i], packed, map, at + 2
+    if record.serial ~= map.serial then
+      record.serial = map.serial
+      suspect_open_misses(record, map.changes[#map.changes] or now)
+    end
+    if record.open_until <= now then
+      close_misses(record, record.open)
+    end
+  end
+  return records
+end
+
+-- Deletes those that have expired among some records taken at random, and returns how many.
+local function sweep(count)
+  local sample, expired = call('HRANDFIELD', LEDGER, count, 'WITHVALUES'), {}
+  for at = 1, #sample, 2 do
+    if cmsgpack.unpack(sample[at + 1])[1] <= now then
+      expired[#expired + 1] = sample[at]
+    end
+  end
+  return #expired > 0 and call('HDEL', LEDGER, unpack(expired)) or 0
+end
+
+-- Looks at up to three records for each that is about to be added, so expired ones cannot pile up.
+local function has_room(wanted, limit)
+  local probe = math.min(3 * wanted, 64)
+  if sweep(probe) > probe / 4 then
+    sweep(math.min(3 * wanted, 7000))
+  end
+  return call('HLEN', LEDGER) + wanted <= limit
+end
+
+local function write_records(records)
+  local set, gone = {}, {}
+  local function write(field, fields, record)
+    local packed = record.expires > now and encode(fields, record)
+    if packed and packed ~= record.packed then
+      set[#set + 1] = field
+      set[#set + 1] = packed
+    elseif record.packed and not packed then
+      gone[#gone + 1] = field
+    end
+  end
+  for _, record in ipairs(records) do
+    local changed_until = (record.changes[#record.changes] or 0) + record.map.timeout
+    local open_until = record.open > 0 and record.open_until or 0
+    record.expires = math.max(changed_until, open_until, record.suspect_until)
+    write(record.key, KEY_FIELDS, record)
+  end
+  for field, map in pairs(maps) do
+    write(field, MAP_FIELDS, map)
+  end
+  if #gone > 0 then
+    call('HDEL', LEDGER, unpack(gone))
+  end
+  if #set > 0 then
+    call('HSET', LEDGER, unpack(set))
+  end
+end
+
+local function open_misses(record, count, has_place)
+  if not has_place then
+    return doubt(record.map, now)
+  end
+  record.open, record.open_until, record.last_miss = record.open + count, now + record.map.timeout, now
+  if record.idle == 0 then
+    record.idle, record.idle_since = record.open, now
+  end
+end
+
+-- Each key's copy, or nil, and the life that it has left.
+local function copies_reply(copies)
+  local reply = {}
+  for i, key in ipairs(keys) do
+    reply[2 * i - 1], reply[2 * i] = copies[i] or false, copies[i] and call('PTTL', key) or 0
+  end
+  return reply
+end
