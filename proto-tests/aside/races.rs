@@ -148,3 +148,36 @@ async fn an_eviction_outdates_the_open_misses() {
         assert_copy(&pair.stack, key, None).await;
     }
 }
+
+/// One connection carries every filler, as with a multiplexing client, so none waits for another.
+#[tokio::test]
+async fn no_order_of_fillers_and_changes_stores_an_old_value() {
+    let stack = Stack::start(USERS).await;
+    let proxy = stack.proxy(&maps(LONG)).set("changes.source", "proxy-only").start().await;
+    let (mut client, mut rng) = (proxy.client().await, fastrand::Rng::with_seed(7));
+    let mut hits = 0;
+    for id in 10..50 {
+        let (mut version, mut fillers) = (0, Vec::new());
+        for _ in 0..40 {
+            match rng.u8(..20) {
+                0..3 => {
+                    version += 1;
+                    assert_eq!(client.call(&format!("SET name:{id} {version}")).await, "OK");
+                }
+                3 => _ = fillers.pop(),
+                4..12 if !fillers.is_empty() => {
+                    let read = fillers.swap_remove(rng.usize(..fillers.len()));
+                    assert_eq!(client.call(&format!("SET page:{id} {read}")).await, "OK");
+                }
+                _ => match client.call(&format!("GET page:{id}")).await.optional() {
+                    Some(page) => {
+                        assert_eq!(page, version.to_string(), "page:{id}");
+                        hits += 1;
+                    }
+                    None => fillers.push(version),
+                },
+            }
+        }
+    }
+    assert!(hits > 50, "only {hits} hits");
+}
