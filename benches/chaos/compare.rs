@@ -10,11 +10,11 @@ use crate::checker::history::Outcome;
 use crate::connection::Connection;
 use crate::faults::{self, Fault};
 use crate::round::{self, GROUPS};
-use crate::strategies::{Application, STRATEGIES};
+use crate::strategies::{Application, STRATEGIES, Strategy};
 use crate::topology::Shape;
 use crate::traffic::Session;
 use crate::workload::{PLAIN, Plan};
-use crate::world::{Setup, World, string_map};
+use crate::world::{Setup, World, aside_map, string_map};
 
 const HEADER: &str = "\
 | Strategy | Stale reads | Keys left stale | Operations/s | With faults: stale reads | Keys left stale | Operations/s |
@@ -23,8 +23,11 @@ const HEADER: &str = "\
 /// Prints the table, and returns whether Throughline was never stale.
 pub async fn run(seed: u64, rounds: u64) -> bool {
     println!("{HEADER}");
-    for (strategy, name) in STRATEGIES {
-        let world = World::start(Setup::default()).await;
+    let direct = STRATEGIES.map(|(strategy, name)| (strategy, name, String::new()));
+    // The same code as "Update, then delete", with a proxy's address in place of Redis's.
+    let aside = (Strategy::UpdateThenDelete, "Cache-aside through Throughline", aside_map(PLAIN));
+    for (strategy, name, maps) in direct.into_iter().chain([aside]) {
+        let world = World::start(Setup { maps, ..Setup::default() }).await;
         let instances: Vec<_> =
             world.nodes.iter().map(|node| Application::new(strategy, node.clone())).collect();
         print_row(name, &world, seed, rounds, |node| instances[node].clone()).await;

@@ -207,7 +207,9 @@ async fn stale_copies(
             }
             for (node, proxy) in proxies.iter_mut().enumerate() {
                 let reply = proxy.call(&read).await.filter(|reply| !reply.is_error())?;
-                compare(format!("proxy {node}"), &reply);
+                if !(reply.is_nil() && world.is_aside()) {
+                    compare(format!("proxy {node}"), &reply);
+                }
             }
         }
     }

@@ -63,7 +63,7 @@ impl Application {
             match &*shared {
                 Some(connection) => connection.clone(),
                 None => {
-                    let url = format!("redis://{}", self.node.redis_link.address());
+                    let url = format!("redis://{}", self.node.cache_address()?);
                     let fresh =
                         redis::Client::open(url)?.get_multiplexed_async_connection().await?;
                     shared.insert(fresh).clone()

@@ -32,6 +32,10 @@ pub fn string_map(table: &str) -> String {
     map(table, "string:<id>", "mode = 'write-through'\nstring = 'v'\non_del = 'delete-row'")
 }
 
+pub fn aside_map(table: &str) -> String {
+    map(table, "string:<id>", "mode = 'aside'")
+}
+
 pub fn all_maps() -> String {
     let hash =
         |table| map(table, "hash:<id>", "mode = 'write-through'\nhash = ['v']\non_del = 'evict'");
@@ -99,6 +103,14 @@ impl Node {
         *self.address.lock()
     }
 
+    /// What an application on this machine takes for Redis.
+    pub fn cache_address(&self) -> anyhow::Result<SocketAddr> {
+        match self.config {
+            Some(_) => self.address().ok_or_else(|| anyhow::anyhow!("the proxy is down")),
+            None => Ok(self.redis_link.address()),
+        }
+    }
+
     /// The text of TL.INFO; empty if the proxy does not answer.
     pub async fn info(self: &Arc<Self>) -> String {
         let reply = Connection::new(self.clone()).call(&["TL.INFO"]).await;
@@ -133,6 +145,11 @@ impl World {
 
     pub fn has_proxies(&self) -> bool {
         !self.setup.maps.is_empty()
+    }
+
+    /// Whether a proxy may answer nil for a row that exists.
+    pub fn is_aside(&self) -> bool {
+        self.setup.maps == aside_map(PLAIN)
     }
 
     pub async fn wait_until_trusted(&self) {
