@@ -21,6 +21,7 @@ async fn a_pending_write_shows_through_every_proxy_before_postgres_has_it() {
     assert_eq!(b.call("EXISTS user:3").await, 0);
     assert_eq!(b.call("MGET visits:1 visits:2 visits:9").await.texts(), ["3", "0", "(nil)"]);
     assert_eq!(visits(&stack, 1).await, "0");
+    assert!(b.call("TL.EXPLAIN visits:1").await.text().contains("pending_write:yes"));
     b.call("TL.WAIT 50").await.assert_error("timed out");
 
     drop(blocker);

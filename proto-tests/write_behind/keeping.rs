@@ -1,7 +1,7 @@
 //! Nothing that empties the cache empties the queue.
 
 use super::{MAPS, PENDING, block_draining, visits};
-use crate::harness::{Postgres, Redis, Reply, Stack, USERS, eventually};
+use crate::harness::{Port, Postgres, ProxyConfig, Redis, Reply, Stack, USERS, eventually};
 
 #[tokio::test]
 async fn flushes_swaps_evictions_and_purges_keep_pending_writes() {
@@ -141,4 +141,12 @@ async fn a_proxy_whose_map_has_other_columns_neither_misreads_nor_drops_an_entry
     assert_eq!(old.call("TL.WAIT").await, "OK");
     assert_eq!(new.call("HVALS user:1").await.texts(), ["eve", "0"]);
     assert_eq!(visits(&stack, 2).await, "1");
+}
+
+#[tokio::test]
+async fn a_cluster_is_refused() {
+    let config = ProxyConfig::new(MAPS)
+        .set("redis.url", format!("redis+cluster://{}", Port::reserve().address()))
+        .set("postgres.url", format!("postgres://app@{}/shop", Port::reserve().address()));
+    config.expect_exit_2().await.assert_mentions("cannot use a Cluster");
 }

@@ -64,6 +64,11 @@ impl Cache {
             "cache",
             &self.state_in_redis(key).await.unwrap_or_else(|failure| failure.0.to_string()),
         );
+        if map.writes_behind()
+            && let Ok(pending) = self.has_pending_write(key).await
+        {
+            line("pending_write", &if pending { "yes" } else { "no" });
+        }
         let epoch = self.trust.latest_epoch();
         let in_memory = epoch
             .is_some_and(|epoch| epoch.local.as_ref().is_some_and(|l| l.get(&key.name).is_some()));

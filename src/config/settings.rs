@@ -10,7 +10,7 @@ use super::values::{
 };
 use super::{
     Changes, Config, ConfigError, Limits, ListenerTls, LocalCacheConfig, LogConfig, LogFormat,
-    PostgresConfig, PostgresUrl, RedisConfig, RedisUrl, Source, map,
+    Mode, PostgresConfig, PostgresUrl, RedisConfig, RedisUrl, Source, Topology, map,
 };
 use crate::net::Address;
 
@@ -39,6 +39,16 @@ pub fn read(document: &Document) -> Result<Config> {
     ])?;
     let redis = redis(&root)?;
     let changes = changes(&root)?;
+    let maps = map::read_all(&root, &redis.key_prefix)?;
+    if let Some(map) = maps.iter().find(|map| map.mode == Mode::WriteBehind)
+        && matches!(redis.url.topology, Topology::Cluster(_))
+    {
+        return Err(ConfigError::new(format!(
+            "{}: mode = \"write-behind\" keeps its queue on one Redis server, so it cannot use a \
+             Cluster; use write-through, or a single server or Sentinel",
+            map.origin
+        )));
+    }
     Ok(Config {
         listen: root
             .scalar("listen", listen_address)?
@@ -58,7 +68,7 @@ pub fn read(document: &Document) -> Result<Config> {
         limits: limits(&root)?,
         postgres: postgres(&root)?,
         local_cache: local_cache(&root, &changes)?,
-        maps: map::read_all(&root, &redis.key_prefix)?,
+        maps,
         redis,
         changes,
     })

@@ -92,15 +92,8 @@ impl Drainer {
         let links = self.cache.trust.links()?;
         let mut call = queue::call(&links.home().names, &PAGE);
         call.arg(&*PROXY_NAME).number(last).number(skip).number(count);
-        Ok(links
-            .home()
-            .run(&call)
-            .await?
-            .items()
-            .iter()
-            .filter_map(Frame::bytes)
-            .cloned()
-            .collect())
+        let names = links.home().run(&call).await?;
+        Ok(names.items().iter().filter_map(Frame::bytes).cloned().collect())
     }
 
     /// Returns how many of the keys were settled.

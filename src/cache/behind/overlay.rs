@@ -95,6 +95,11 @@ impl Cache {
         Err(DbError::timed_out().into())
     }
 
+    pub(in crate::cache) async fn has_pending_write(&self, key: &Key) -> Result<bool, Failure> {
+        let (_, found) = self.peek(std::slice::from_ref(key), false).await?;
+        Ok(found.iter().any(|found| Pending::in_full(&key.map, found).is_some()))
+    }
+
     async fn peek(&self, keys: &[Key], with_tickets: bool) -> Result<(i64, Vec<Bytes>), Failure> {
         let (mut now_ms, mut all) = (0, Vec::with_capacity(keys.len()));
         for chunk in keys.chunks(MAX_KEYS) {
