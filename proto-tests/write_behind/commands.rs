@@ -113,6 +113,34 @@ async fn an_increment_notices_one_that_was_queued_and_drained_while_it_was_under
 }
 
 #[tokio::test]
+async fn the_loser_of_a_race_gets_the_turn_on_that_key_alone() {
+    let stack = Stack::start(USERS).await;
+    let relay = Relay::to(stack.redis.address()).await;
+    let quick = stack.proxy(MAPS).start().await;
+    let slow = stack.proxy(MAPS).redis_via(&relay).start().await;
+    let _blocker = block_draining(&stack).await;
+    assert_eq!(slow.call("INCR visits:1").await, 1);
+    let first_try = relay.hold_script("enqueue");
+    let mut loser = slow.send("INCR visits:1").await;
+    first_try.reached().await;
+    assert_eq!(quick.call("INCR visits:1").await, 2);
+    let second_try = relay.hold_script("peek");
+    first_try.release();
+    second_try.reached().await;
+
+    // The turn is made to last, so that the test does not depend on its length.
+    let (mut redis, tickets) = (stack.redis.client().await, "throughline:behind:tickets");
+    let holder = redis.call(&format!("HGET {tickets} \0visits:1")).await.text();
+    redis.call(&format!("HSET {tickets} \0visits:1 {}9999999999999", &holder[..16])).await;
+    redis.call("HSET throughline:behind:state turns_until 9999999999999").await;
+    let mut waiter = quick.send("INCR visits:1").await;
+    assert_eq!(quick.call("INCR visits:2").await, 1);
+    second_try.release();
+    assert_eq!(loser.read().await, 3);
+    assert_eq!(waiter.read().await, 4);
+}
+
+#[tokio::test]
 async fn a_write_whose_reply_is_lost_is_not_repeated() {
     let stack = Stack::start(USERS).await;
     let relay = Relay::to(stack.redis.address()).await;

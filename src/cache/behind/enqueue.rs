@@ -27,6 +27,10 @@ use crate::resp::{Frame, Protocol, Writer};
 const EAGER_ATTEMPTS: usize = 4;
 const RETRY_PAUSE: Duration = Duration::from_millis(1);
 
+/// The script's verdicts. Any other means that the writes must be tried again.
+const QUEUED: i64 = 0;
+const FULL: i64 = 2;
+
 /// One client's consecutive writes.
 pub struct Job {
     units: Vec<Unit>,
@@ -183,8 +187,8 @@ impl Enqueue {
         for (outcome, places) in ran {
             let nth = places.first().and_then(|place| used.binary_search(place).ok()).unwrap_or(0);
             *outcome = match verdicts.as_ref().map(|all| all.items().get(nth)?.integer()) {
-                Ok(Some(0)) => continue,
-                Ok(Some(2)) => Outcome::Failed(unwritten(Failure::new(
+                Ok(Some(QUEUED)) => continue,
+                Ok(Some(FULL)) => Outcome::Failed(unwritten(Failure::new(
                     "ERR the write-behind backlog has reached limits.max_backlog".into(),
                 ))),
                 Ok(_) => Outcome::Overtaken,

@@ -33,7 +33,7 @@ scripts! {
     SETTLE = "settle", " flags=allow-oom";
 }
 
-/// Names this proxy as the holder of the turn, or of the drainer's lease.
+/// Names this proxy as the holder of a turn, or of the drainer's lease.
 pub static PROXY_NAME: LazyLock<String> = LazyLock::new(new_token);
 
 /// In the order that queue.lua expects.

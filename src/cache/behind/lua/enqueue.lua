@@ -1,26 +1,38 @@
 -- Queues writes. The keys of a group are written together, and only if each is as `peek` found it.
 --
--- A proxy far from Redis would lose every race for a hot key. So the loser of a race takes the
--- turn, and the others stand back until its next call.
+-- A proxy far from Redis would lose every race for a hot key. So the loser of a race gets the turn
+-- on its group's keys, and the others stand back until its next call. A proxy that has to stand
+-- back gives up its own turns, so that two never wait for each other.
 --
 -- Arguments: the proxy's name and the backlog's limit. Then for each key its group, the stamp or
 -- ticket that was seen, and the new entry: '' for none, or '-' only to drop the copy.
--- Returns a verdict for each key, or nil if it is another proxy's turn.
+-- Returns a verdict for each key.
 
-local QUEUED, CHANGED, FULL = 0, 1, 2
-local TURN_MS = 50
+local QUEUED, CHANGED, FULL, STAND_BACK = 0, 1, 2, 3
+local TURN_MS = 100
 local me = ARGV[3]
 
-if turn and turn ~= me and tonumber(turn_until) > now then
-  return false
+-- A turn is a field of TICKETS that starts with NUL, which no mapped key holds.
+local function turn_field(key)
+  return '\0' .. key
+end
+
+local turns = {}
+if tonumber(turns_until or 0) > now then
+  for i, key in ipairs(keys) do
+    turns[i] = turn_field(key)
+  end
+  turns = call('HMGET', TICKETS, unpack(turns))
 end
 
 local entries, tickets = read_entries(), call('HMGET', TICKETS, unpack(keys))
-local verdict_of, growth_of, lost = {}, {}, false
+local verdict_of, growth_of = {}, {}
 for i = 1, #keys do
-  local group, entry = ARGV[3 * i + 2], entries[i]
-  if (entry and sub(entry, 1, 16) or tickets[i]) ~= ARGV[3 * i + 3] then
-    verdict_of[group], lost = CHANGED, true
+  local group, entry, turn = ARGV[3 * i + 2], entries[i], turns[i]
+  if turn and sub(turn, 1, 16) ~= me and tonumber(sub(turn, 17)) > now then
+    verdict_of[group] = STAND_BACK
+  elseif (entry and sub(entry, 1, 16) or tickets[i]) ~= ARGV[3 * i + 3] then
+    verdict_of[group] = verdict_of[group] or CHANGED
   elseif not entry and #ARGV[3 * i + 4] > 1 then
     growth_of[group] = (growth_of[group] or 0) + 1
   end
@@ -59,9 +71,21 @@ if #written > 0 then
   call('HSET', STATE, 'format', FORMAT, 'clock', clock + 1)
   call('HSET', PENDING, unpack(written))
 end
-if lost then
-  call('HSET', STATE, 'turn', me, 'turn_until', expiry(TURN_MS))
-elseif turn then
-  call('HDEL', STATE, 'turn', 'turn_until')
+
+local taken, given_up = {}, {}
+for i, key in ipairs(keys) do
+  if verdicts[i] == CHANGED then
+    local count = #taken
+    taken[count + 1], taken[count + 2] = turn_field(key), me .. expiry(TURN_MS)
+  elseif turns[i] and sub(turns[i], 1, 16) == me then
+    given_up[#given_up + 1] = turn_field(key)
+  end
+end
+if #given_up > 0 then
+  call('HDEL', TICKETS, unpack(given_up))
+end
+if #taken > 0 then
+  add_tickets(taken)
+  call('HSET', STATE, 'turns_until', expiry(TURN_MS))
 end
 return verdicts

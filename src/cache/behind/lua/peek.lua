@@ -4,9 +4,6 @@
 -- Argument: a new ticket, or '' if none are wanted.
 -- Returns the time, then for each key its entry, its ticket or ''.
 
--- Tickets that were never used go all at once, which costs their holders a retry.
-local TICKETS_LIFE_MS = 30000
-
 local found, ticket, issued = read_entries(), ARGV[3], {}
 local tickets = ticket ~= '' and call('HMGET', TICKETS, unpack(keys)) or {}
 for i, key in ipairs(keys) do
@@ -17,7 +14,6 @@ for i, key in ipairs(keys) do
   found[i] = found[i] or tickets[i] or ticket
 end
 if #issued > 0 then
-  call('HSET', TICKETS, unpack(issued))
-  call('PEXPIRE', TICKETS, TICKETS_LIFE_MS, 'NX')
+  add_tickets(issued)
 end
 return { now, found }
