@@ -25,3 +25,6 @@ model/check-aside
 
 heading "Each rule disabled in turn"
 scripts/sabotage.sh
+
+heading "The model of the protocol"
+model/check.sh

@@ -295,7 +295,8 @@ async fn a_locked_row_does_not_stall_writes_to_other_rows() {
 
 #[tokio::test]
 async fn concurrent_decrements_stop_at_a_check_constraint() {
-    let pair = Pair::start("wal").await;
+    // Each refusal takes a transaction of its own, and they all queue for one row.
+    let pair = Pair::start_with(|config| config.set("postgres.timeout", "5m")).await;
     assert_eq!(pair.a.call("HSET user:1 visits 25").await, 0);
     let buyers = pair
         .both()
