@@ -4,6 +4,7 @@ mod harness;
 mod pair;
 
 mod aside;
+mod cluster;
 mod consistency;
 mod drop_in;
 mod following;

@@ -12,6 +12,7 @@
 #![allow(dead_code, unused_imports)]
 
 mod client;
+mod cluster;
 mod port;
 mod postgres;
 mod process;
@@ -24,6 +25,7 @@ mod stack;
 mod wait;
 
 pub use self::client::{Client, encode};
+pub use self::cluster::{Cluster, slot_of};
 pub use self::port::Port;
 pub use self::postgres::{Postgres, Sql, postgres_program};
 pub use self::process::{Process, send_signal};

@@ -1,5 +1,6 @@
 //! Keeps the connections to Redis open, and this proxy's trust in step with the record.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
@@ -8,6 +9,7 @@ use super::Cache;
 use super::epoch::Epoch;
 use super::links::{Links, Notice};
 use super::record::Record;
+use super::scripts::Names;
 use crate::config::Source;
 use crate::redis::RedisError;
 use crate::sabotage;
@@ -19,11 +21,14 @@ pub struct Watcher {
     /// The first Redis that this proxy saw, and its time then. The proxy must show every write
     /// committed before its start, so only a later heartbeat counts.
     first_seen: Option<(String, i64)>,
+    /// The names that a Cluster's shards have used, by their hash tag.
+    names_seen: HashMap<String, Arc<Names>>,
 }
 
 impl Watcher {
     pub async fn run(cache: Arc<Cache>) {
-        let mut watcher = Self { cache: cache.clone(), first_seen: None };
+        let mut watcher =
+            Self { cache: cache.clone(), first_seen: None, names_seen: HashMap::new() };
         loop {
             cache.wait_for_maps().await;
             let (cause, is_partial) = match watcher.connect().await {
@@ -80,6 +85,8 @@ impl Watcher {
     async fn watch(&mut self, links: &Arc<Links>) -> RedisError {
         let cache = self.cache.clone();
         cache.trust.links.store(Some(links.clone()));
+        let all_names = links.shards.all.iter().map(|shard| &shard.names);
+        self.names_seen.extend(all_names.map(|names| (names.tag.clone(), names.clone())));
         loop {
             let read = tokio::select! {
                 biased;
@@ -109,6 +116,7 @@ impl Watcher {
         if record.is_moving {
             return Err(RedisError::unavailable("the Cluster is resharding or failing over"));
         }
+        self.remove_abandoned_keys(links).await?;
         if links.is_closed() {
             return Err(RedisError::unavailable("the connection was lost"));
         }
@@ -130,6 +138,17 @@ impl Watcher {
             cache.tracking.drop_all();
         }
         cache.trust.reading.send_modify(|reading| *reading = Ok(Arc::new(record)));
+        Ok(())
+    }
+
+    /// A node changes its tag when that slot leaves it, and leaves the proxy's keys behind.
+    async fn remove_abandoned_keys(&mut self, links: &Links) -> Result<(), RedisError> {
+        let in_use = |tag: &String| links.shards.all.iter().any(|shard| shard.names.tag == *tag);
+        let abandoned: Vec<_> = self.names_seen.extract_if(|tag, _| !in_use(tag)).collect();
+        for (_, names) in abandoned {
+            let unlink = ["UNLINK", &names.trust, &names.guards, &names.absent, &names.owned];
+            links.shards.of(names.trust.as_bytes()).link.call(&unlink).await?;
+        }
         Ok(())
     }
 

@@ -4,9 +4,10 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, DuplexStream, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::{client, server};
+use tokio_util::sync::DropGuard;
 
 /// Finds a vanished peer in about two minutes, and keeps NAT entries alive meanwhile.
 const KEEPALIVE: TcpKeepalive =
@@ -19,6 +20,8 @@ pub enum Stream {
     Unix(UnixStream),
     TlsClient(Box<client::TlsStream<Stream>>),
     TlsServer(Box<server::TlsStream<Stream>>),
+    /// A pipe to a task, which stops when this end is dropped.
+    Memory(DuplexStream, DropGuard),
 }
 
 impl Stream {
@@ -34,6 +37,7 @@ macro_rules! delegate {
     ($stream:ident.$method:ident($($argument:expr),*)) => {
         match $stream.get_mut() {
             Stream::Tcp(inner) => Pin::new(inner).$method($($argument),*),
+            Stream::Memory(inner, _) => Pin::new(inner).$method($($argument),*),
             Stream::Unix(inner) => Pin::new(inner).$method($($argument),*),
             Stream::TlsClient(inner) => Pin::new(inner).$method($($argument),*),
             Stream::TlsServer(inner) => Pin::new(inner).$method($($argument),*),

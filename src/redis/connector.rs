@@ -18,11 +18,21 @@ pub struct Connector {
 
 impl Connector {
     pub async fn open(&self, address: &Address, login: &Login) -> Result<Stream, RedisError> {
+        self.open_with(address, login, Vec::new()).await
+    }
+
+    /// Each of the encoded commands in `greeting` follows the login, and must succeed.
+    pub async fn open_with(
+        &self,
+        address: &Address,
+        login: &Login,
+        greeting: Vec<Vec<u8>>,
+    ) -> Result<Stream, RedisError> {
         let dialer = self.dialer.lock().clone();
         let open = async {
             let unreachable = |error| RedisError::unavailable(format!("{address}: {error}"));
             let mut stream = dialer.dial(address).await.map_err(unreachable)?;
-            log_in(&mut stream, login).await?;
+            log_in(&mut stream, login, greeting).await?;
             Ok(stream)
         };
         let silent =
@@ -31,7 +41,11 @@ impl Connector {
     }
 }
 
-async fn log_in(stream: &mut Stream, login: &Login) -> Result<(), RedisError> {
+async fn log_in(
+    stream: &mut Stream,
+    login: &Login,
+    greeting: Vec<Vec<u8>>,
+) -> Result<(), RedisError> {
     let mut commands = Vec::new();
     if let Some(password) = &login.password {
         let username = login.username.as_deref().unwrap_or(b"default");
@@ -43,6 +57,9 @@ async fn log_in(stream: &mut Stream, login: &Login) -> Result<(), RedisError> {
     if login.database != 0 {
         commands.push(resp::command(&["SELECT", &login.database.to_string()]));
     }
+    // What follows a greeting's last reply, as MONITOR's lines do, must stay in the stream.
+    let most = if greeting.is_empty() { u64::MAX } else { 1 };
+    commands.extend(greeting);
     stream.write_all(&commands.concat()).await.map_err(RedisError::unavailable)?;
     stream.flush().await.map_err(RedisError::unavailable)?;
     let (mut buffer, mut scanner) = (BytesMut::new(), ReplyScanner::default());
@@ -51,7 +68,13 @@ async fn log_in(stream: &mut Stream, login: &Login) -> Result<(), RedisError> {
             if let Some(len) = scanner.scan(&buffer).map_err(RedisError::unavailable)? {
                 break len;
             }
-            if stream.read_buf(&mut buffer).await.map_err(RedisError::unavailable)? == 0 {
+            if (&mut *stream)
+                .take(most)
+                .read_buf(&mut buffer)
+                .await
+                .map_err(RedisError::unavailable)?
+                == 0
+            {
                 return Err(RedisError::unavailable("Redis closed the connection"));
             }
         };

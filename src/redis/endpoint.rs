@@ -9,19 +9,10 @@ use tokio_util::sync::CancellationToken;
 
 use super::cluster::{Cluster, Node};
 use super::connector::Connector;
-use super::{Link, RedisError};
+use super::{Link, Login, RedisError};
 use crate::config::{ConfigError, RedisConfig, Topology};
 use crate::net::{Address, Dialer, Stream};
 use crate::resp::Protocol;
-
-/// The state that a connection needs before it can stand in for another.
-#[derive(Clone, Default, PartialEq, Eq, Hash)]
-pub struct Login {
-    pub username: Option<Bytes>,
-    pub password: Option<Bytes>,
-    pub database: u32,
-    pub protocol: Protocol,
-}
 
 pub struct Connection {
     pub stream: Stream,
@@ -56,7 +47,7 @@ impl Endpoint {
                 return Err(ConfigError::new(fault.into()));
             }
             Topology::Cluster(seeds) => {
-                Some(Arc::new(Cluster::new(connector.clone(), seeds, own_login.clone(), url.tls)))
+                Some(Arc::new(Cluster::new(connector.clone(), seeds, own_login.clone(), config)))
             }
             _ => None,
         };
@@ -76,6 +67,9 @@ impl Endpoint {
     }
 
     pub async fn connect(&self, login: &Login) -> Result<Connection, RedisError> {
+        if let Some(cluster) = &self.cluster {
+            return Box::pin(cluster.gateway(login)).await;
+        }
         let known = self.primary.lock().clone();
         let (address, moved) = match known {
             Some(primary) => primary,
@@ -101,13 +95,22 @@ impl Endpoint {
         Ok(Link::spawn(self.connect(&self.own_login).await?, timeout, None))
     }
 
+    /// Notices a failover or a resharding that no command has run into.
+    pub async fn follow_topology(&self) {
+        match (&self.cluster, &self.topology) {
+            (Some(cluster), _) => drop(cluster.survey().await),
+            (None, Topology::Sentinel { .. }) => drop(self.locate().await),
+            _ => {}
+        }
+    }
+
     /// Finds the primary. If it has changed, the connections to the old one close.
-    pub async fn locate(&self) -> Result<(Address, CancellationToken), RedisError> {
+    async fn locate(&self) -> Result<(Address, CancellationToken), RedisError> {
         let address = match &self.topology {
             Topology::Single(address) => address.clone(),
             Topology::Sentinel { sentinels, name } => self.ask_sentinels(sentinels, name).await?,
             Topology::Cluster(_) => {
-                return Err(RedisError::unavailable("Cluster is not supported"));
+                return Err(RedisError::unavailable("a Cluster has no one primary"));
             }
         };
         let mut primary = self.primary.lock();

@@ -43,7 +43,10 @@ impl Lanes {
     fn open(&self, login: &Login) -> Lane {
         let (endpoint, login, timeout) = (self.endpoint.clone(), login.clone(), self.timeout);
         let connect = async move {
-            Ok(Arc::new(Link::spawn(endpoint.connect(&login).await?, timeout, None)))
+            Ok(Arc::new(match &endpoint.cluster {
+                Some(cluster) => cluster.lane(&login).await?,
+                None => Link::spawn(endpoint.connect(&login).await?, timeout, None),
+            }))
         };
         connect.boxed().shared()
     }

@@ -8,6 +8,7 @@ use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::io::AsyncWrite;
 use tokio::sync::oneshot;
@@ -26,11 +27,14 @@ const KEPT_CAPACITY: usize = 1024 * 1024;
 const TICKS_PER_TIMEOUT: u32 = 4;
 
 pub type PushHandler = Box<dyn FnMut(Frame) + Send>;
+/// Answers encoded commands with their replies.
+pub type Router = Box<dyn Fn(BytesMut) -> BoxFuture<'static, Bytes> + Send + Sync>;
 
 /// A link never reconnects. What was learned over it holds for as long as it answers.
 pub struct Link {
     queue: Arc<Mutex<Queue>>,
     closed: CancellationToken,
+    router: Option<Router>,
 }
 
 #[derive(Default)]
@@ -74,13 +78,19 @@ impl Link {
             silent_ticks: 0,
         };
         tokio::spawn(driver.run(timeout, closed.clone()));
-        Self { queue, closed }
+        Self { queue, closed, router: None }
+    }
+
+    /// Stands in for the connections to a Cluster. Separate requests keep no order.
+    pub fn routed(router: Router) -> Self {
+        Self { queue: Arc::default(), closed: CancellationToken::new(), router: Some(router) }
     }
 
     /// Stands in for a connection that could not be made.
     pub fn failed(failure: RedisError) -> Self {
         let queue = Queue { failure: Some(failure), ..Queue::default() };
-        let link = Self { queue: Arc::new(Mutex::new(queue)), closed: CancellationToken::new() };
+        let queue = Arc::new(Mutex::new(queue));
+        let link = Self { queue, closed: CancellationToken::new(), router: None };
         link.close();
         link
     }
@@ -88,6 +98,13 @@ impl Link {
     /// Queues encoded commands at once, and gives their replies as they came, end to end.
     pub fn send<'a>(&self, commands: impl IntoIterator<Item = &'a [u8]>) -> Replies {
         let (sender, receiver) = oneshot::channel();
+        if let Some(router) = &self.router {
+            let mut bytes = BytesMut::new();
+            commands.into_iter().for_each(|command| bytes.extend_from_slice(command));
+            let replies = router(bytes);
+            tokio::spawn(async move { sender.send(Ok(replies.await)) });
+            return Replies(receiver);
+        }
         let mut queue = self.queue.lock();
         if let Some(failure) = &queue.failure {
             let _ = sender.send(Err(failure.clone()));
@@ -232,8 +249,12 @@ impl Driver {
         while let Some(len) =
             self.scanner.scan(&self.incoming[self.scanned..]).map_err(RedisError::unavailable)?
         {
-            if let Some(on_push) = self.on_push.as_mut().filter(|_| self.incoming[0] == b'>') {
-                let push = self.incoming.split_to(len).freeze();
+            if let Some(on_push) =
+                self.on_push.as_mut().filter(|_| self.incoming[self.scanned] == b'>')
+            {
+                let mut rest = self.incoming.split_off(self.scanned);
+                let push = rest.split_to(len).freeze();
+                self.incoming.unsplit(rest);
                 on_push(Frame::parse(&push).map_err(RedisError::unavailable)?);
                 continue;
             }

@@ -7,12 +7,14 @@ mod connector;
 mod endpoint;
 mod lanes;
 mod link;
+mod login;
 pub mod rules;
 mod script;
 
-pub use endpoint::{Connection, Endpoint, Login};
+pub use endpoint::{Connection, Endpoint};
 pub use lanes::Lanes;
 pub use link::Link;
+pub use login::Login;
 pub use script::{Call, Script};
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -28,6 +30,19 @@ pub enum RedisError {
 impl RedisError {
     pub fn unavailable(cause: impl ToString) -> Self {
         Self::Unavailable(cause.to_string())
+    }
+
+    /// The error line for a client's command that could not be sent.
+    pub fn unsent(&self) -> String {
+        match self {
+            Self::Refused(line) => line.clone(),
+            Self::Unavailable(cause) => format!("ERR Redis: {cause}"),
+        }
+    }
+
+    /// The error line for one that was sent and not answered.
+    pub fn lost(&self) -> String {
+        format!("ERR outcome unknown: Redis: {self}")
     }
 
     pub fn has_code(&self, codes: &[&str]) -> bool {

@@ -180,7 +180,7 @@ impl Client {
                 Expect::Local(reply) => self.wire.output.extend(reply),
                 Expect::Reply(handling) if handling.muted || handling.captured => {}
                 Expect::MultiStart => {}
-                _ => self.writer().error(&lost(error)),
+                _ => self.writer().error(&error.lost()),
             }
         }
         Ok(())
@@ -263,17 +263,4 @@ impl Client {
         }
         self.reply(|writer| writer.error(error));
     }
-}
-
-/// The error for a command that could not be sent.
-pub fn unreachable(error: &RedisError) -> String {
-    match error {
-        RedisError::Refused(line) => line.clone(),
-        RedisError::Unavailable(cause) => format!("ERR Redis: {cause}"),
-    }
-}
-
-/// The error for a command that was sent and not answered.
-pub fn lost(error: &RedisError) -> String {
-    format!("ERR outcome unknown: Redis: {error}")
 }

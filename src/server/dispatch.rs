@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::client::{Client, Hangup, ReplyMode, lost, unreachable};
+use super::client::{Client, Hangup, ReplyMode};
 use super::mapped::{Context, MAX_SHARED_COMMAND, Verdict, can_share};
 use super::own::{Expect, Handling};
 use super::split::Split;
@@ -138,7 +138,7 @@ impl Client {
         };
         match self.ask(command.args()).await? {
             Ok(plain) => self.reply(|writer| join.write(&reply, &plain, writer)),
-            Err(error) => self.reply(|writer| writer.error(&lost(&error))),
+            Err(error) => self.reply(|writer| writer.error(&error.lost())),
         }
         Ok(())
     }
@@ -198,7 +198,7 @@ impl Client {
         let mut polished = Vec::new();
         match reply {
             Ok(reply) => self.polish(info.role, &reply, false, &mut polished).await,
-            Err(error) => Writer::new(&mut polished, self.login.protocol).error(&lost(&error)),
+            Err(error) => Writer::new(&mut polished, self.login.protocol).error(&error.lost()),
         }
         if changes_rules {
             let _ = self.shared.rules.refresh(info.name.starts_with("module")).await;
@@ -224,7 +224,7 @@ impl Client {
         let handling = Handling { muted: self.muted, blocking, ..Handling::default() };
         match self.open_own().await {
             Ok(own) => own.send(args.bytes(), Expect::Reply(handling)),
-            Err(error) => self.refuse(&unreachable(&error)),
+            Err(error) => self.refuse(&error.unsent()),
         }
     }
 
@@ -243,7 +243,7 @@ impl Client {
         let own = match self.open_own().await {
             Ok(own) => own,
             Err(error) => {
-                self.refuse(&unreachable(&error));
+                self.refuse(&error.unsent());
                 return Ok(());
             }
         };
@@ -263,7 +263,7 @@ impl Client {
         use tokio::io::{AsyncReadExt, AsyncWriteExt};
         self.drain_own().await?;
         if let Err(error) = self.open_own().await {
-            self.refuse(&unreachable(&error));
+            self.refuse(&error.unsent());
             return Ok(());
         }
         let mut own = self.own.take().ok_or(Hangup)?;

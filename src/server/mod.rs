@@ -28,7 +28,7 @@ use tokio_util::task::TaskTracker;
 
 use self::client::Client;
 use crate::cache::Cache;
-use crate::config::{Config, Topology};
+use crate::config::Config;
 use crate::follower::Follower;
 use crate::net::{Accepted, Listener};
 use crate::redis::Lanes;
@@ -152,9 +152,7 @@ async fn keep_house(shared: Arc<Shared>) {
     let (cache, config) = (&shared.cache, &shared.config);
     let mut lanes_checked = std::time::Instant::now();
     loop {
-        if matches!(config.redis.url.topology, Topology::Sentinel { .. }) {
-            let _ = cache.endpoint.locate().await;
-        }
+        cache.endpoint.follow_topology().await;
         shared.redis_answers.store(shared.rules.refresh(false).await.is_ok(), Relaxed);
         cache.database.close_idle(config.postgres.idle_timeout);
         cache.standby().inspect(|standby| standby.close_idle(config.postgres.idle_timeout));

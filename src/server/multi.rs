@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::client::{Client, Hangup, lost, unreachable};
+use super::client::{Client, Hangup};
 use super::mapped::{Context, wrong_arity};
 use super::own::{Expect, Handling};
 use super::split::{Join, NOT_ATOMIC, Split};
@@ -242,7 +242,7 @@ impl Client {
                 true
             }
             Err(error) => {
-                self.refuse(&unreachable(&error));
+                self.refuse(&error.unsent());
                 false
             }
         }
@@ -315,7 +315,7 @@ impl Client {
                     });
                 }
                 Ok(reply) => return self.conclude(|writer| writer.raw(&reply)),
-                Err(error) => return self.conclude(|writer| writer.error(&lost(&error))),
+                Err(error) => return self.conclude(|writer| writer.error(&error.lost())),
             };
         }
         if let Some(unit) = unit {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::client::{Client, Hangup, ReplyMode, lost, unreachable};
+use super::client::{Client, Hangup, ReplyMode};
 use super::mapped::{Context, Fast};
 use super::requests::Requests;
 use crate::cache::scripts::MAX_KEYS;
@@ -124,7 +124,7 @@ impl Client {
                     return Ok(0);
                 }
                 Err(RedisError::Refused(_)) => return Err(Hangup),
-                Err(error) => Err(unreachable(&error)),
+                Err(error) => Err(error.unsent()),
             });
         }
         let mut found = Vec::new();
@@ -134,7 +134,7 @@ impl Client {
             found = self.shared.cache.read(&run.wanted, &groups).await;
         }
         let forwarded = match forwarded {
-            Some(Ok(replies)) => replies.await.map_err(|error| lost(&error)),
+            Some(Ok(replies)) => replies.await.map_err(|error| error.lost()),
             Some(Err(error)) => Err(error),
             None => Ok(Bytes::new()),
         };

@@ -3,9 +3,7 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
-
-use super::client::{Client, Hangup, ReplyMode, unreachable};
+use super::client::{Client, Hangup, ReplyMode};
 use super::mapped::Context;
 use crate::redis::commands::{CommandInfo, Role};
 use crate::redis::rules::Rules;
@@ -62,7 +60,7 @@ impl Client {
         let before = self.login.clone();
         match role {
             Role::Auth | Role::Hello => {
-                self.login = requested_login(&self.login, role, args);
+                self.login = self.login.after(role, args);
                 self.authenticated = true;
                 self.pinned |= self.own.is_some()
                     && role == Role::Hello
@@ -77,7 +75,7 @@ impl Client {
                     let _ = self.shared.rules.refresh(false).await;
                 }
             }
-            Role::Select => self.login = requested_login(&self.login, role, args),
+            Role::Select => self.login = self.login.after(role, args),
             Role::Reset => self.reset(),
             Role::ClientReply if args.is(2, "on") => {
                 (self.reply_mode, self.muted) = (ReplyMode::On, false)
@@ -130,13 +128,13 @@ impl Client {
 
     /// Lets a client connect while Redis is down, so that it can still read mapped keys.
     fn answer_alone(&self, rules: &Rules, role: Role, args: Args, error: &RedisError) -> Vec<u8> {
-        let login = requested_login(&self.login, role, args);
+        let login = self.login.after(role, args);
         let logs_in = role == Role::Auth || (2..args.len()).any(|at| args.is(at, "auth"));
         let knows_protocol = args.get(1).is_none_or(|version| version == b"2" || version == b"3");
         let mut reply = Vec::new();
         let mut out = Writer::new(&mut reply, login.protocol);
         match role {
-            _ if matches!(error, RedisError::Refused(_)) => out.error(&unreachable(error)),
+            _ if matches!(error, RedisError::Refused(_)) => out.error(&error.unsent()),
             Role::Auth | Role::Hello if logs_in && !rules.accepts(&login) => {
                 out.error("WRONGPASS invalid username-password pair or user is disabled.");
             }
@@ -152,42 +150,10 @@ impl Client {
                 out.ok()
             }
             Role::Reset => out.simple("RESET"),
-            _ => out.error(&unreachable(error)),
+            _ => out.error(&error.unsent()),
         }
         reply
     }
-}
-
-/// The login that a command leads to, if Redis accepts it.
-fn requested_login(current: &Login, role: Role, args: Args) -> Login {
-    let mut login = current.clone();
-    let arg = |at| args.get(at).map(Bytes::copy_from_slice);
-    match role {
-        Role::Auth if args.len() == 2 => (login.username, login.password) = (None, arg(1)),
-        Role::Auth => (login.username, login.password) = (arg(1), arg(2)),
-        Role::Select => {
-            let number =
-                args.get(1).and_then(parse_integer).and_then(|number| number.try_into().ok());
-            login.database = number.unwrap_or(login.database);
-        }
-        Role::Hello => {
-            login.protocol = match args.get(1) {
-                Some(b"2") => Protocol::Resp2,
-                Some(b"3") => Protocol::Resp3,
-                _ => login.protocol,
-            };
-            let mut at = 2;
-            while at < args.len() {
-                if args.is(at, "auth") {
-                    (login.username, login.password) = (arg(at + 1), arg(at + 2));
-                    at += 1;
-                }
-                at += 2;
-            }
-        }
-        _ => {}
-    }
-    login
 }
 
 fn write_hello(known: &Frame, out: &mut Writer) {

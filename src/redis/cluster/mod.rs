@@ -1,24 +1,49 @@
 //! Redis Cluster, made to look like one server.
 
+mod feeds;
+mod gateway;
 mod layout;
+mod merge;
+mod pool;
+mod redirect;
 mod report;
+mod route;
+mod router;
 mod survey;
+mod transaction;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
+use bytes::{Buf, Bytes, BytesMut};
+use futures_util::FutureExt;
+use tokio::sync::OnceCell;
 
 pub use self::layout::{Layout, Node, slot_of};
+use self::pool::Pool;
 use self::survey::Survey;
+use super::commands::CommandTable;
 use super::connector::Connector;
-use super::{Connection, Login, RedisError};
+use super::{Connection, Link, Login, RedisError};
 use crate::batch::Batcher;
+use crate::config::RedisConfig;
 use crate::net::Address;
+use crate::resp::{Args, Command, Limits, Request, RequestScanner};
+
+const REMEMBERED_SCRIPTS: usize = 512;
 
 pub struct Cluster {
     connector: Arc<Connector>,
     layout: Arc<ArcSwapOption<Layout>>,
     surveys: Batcher<Survey>,
+    own_login: Login,
+    key_prefix: String,
+    /// Bounds a node's silence on a shared link, and how long a command is redirected.
+    command_timeout: Duration,
+    commands: OnceCell<Arc<CommandTable>>,
+    /// Clients' scripts by their SHA, for nodes that have not seen them.
+    scripts: quick_cache::sync::Cache<Vec<u8>, Bytes>,
 }
 
 impl Cluster {
@@ -26,24 +51,37 @@ impl Cluster {
         connector: Arc<Connector>,
         seeds: &[Address],
         login: Login,
-        tls: bool,
+        config: &RedisConfig,
     ) -> Self {
         let layout = Arc::new(ArcSwapOption::empty());
         let surveys = Batcher::new(Survey {
             connector: connector.clone(),
-            login,
-            tls,
+            login: login.clone(),
+            tls: config.url.tls,
             seeds: seeds.to_vec(),
             layout: layout.clone(),
             memory: Default::default(),
         });
-        Self { connector, layout, surveys }
+        Self {
+            connector,
+            layout,
+            surveys,
+            own_login: login,
+            key_prefix: config.key_prefix.clone(),
+            command_timeout: config.command_timeout,
+            commands: OnceCell::new(),
+            scripts: quick_cache::sync::Cache::new(REMEMBERED_SCRIPTS),
+        }
     }
 
     /// The layout as the nodes describe it after this call.
     pub async fn survey(&self) -> Result<Arc<Layout>, RedisError> {
         let done = self.surveys.submit((), 1).await;
         done.unwrap_or_else(|_| Err(RedisError::unavailable("shutting down")))
+    }
+
+    fn survey_soon(&self) {
+        tokio::spawn(self.surveys.submit((), 1));
     }
 
     /// The last known layout.
@@ -58,4 +96,44 @@ impl Cluster {
         let stream = self.connector.open(&node.address, login).await?;
         Ok(Connection { stream, moved: node.moved.clone() })
     }
+
+    /// A link for clients to share. Each request takes its own way, so a slow node holds up only
+    /// those that need it.
+    pub async fn lane(self: &Arc<Self>, login: &Login) -> Result<Link, RedisError> {
+        let pool = Arc::new(Pool::new(self.clone(), login.clone(), None));
+        let table = self.commands().await?;
+        pool.link_for(None).await?;
+        Ok(Link::routed(Box::new(move |mut bytes| {
+            let (pool, table) = (pool.clone(), table.clone());
+            let run = async move {
+                let mut replies = Vec::new();
+                let commands = take_commands(&mut bytes, &mut RequestScanner::default());
+                pool.run(&table, &commands, &mut replies).await;
+                replies.into()
+            };
+            run.boxed()
+        })))
+    }
+
+    /// Says where commands have their keys. A newer command finds its node by being redirected.
+    async fn commands(self: &Arc<Self>) -> Result<Arc<CommandTable>, RedisError> {
+        let read = async || {
+            let pool = Pool::new(self.clone(), self.own_login.clone(), None);
+            let reply = pool.link_for(None).await?.call(&["COMMAND"]).await?;
+            Ok(Arc::new(CommandTable::parse(&reply)))
+        };
+        self.commands.get_or_try_init(read).await.cloned()
+    }
+}
+
+/// Takes the whole commands out of `input`, which the server has checked already.
+fn take_commands(input: &mut BytesMut, scanner: &mut RequestScanner) -> Vec<Command> {
+    let limits = Limits { max_bulk: usize::MAX, authenticated: true };
+    let (mut commands, mut spans) = (Vec::new(), Vec::new());
+    while let Ok(Some(Request::Array { len, .. })) = scanner.scan(input, limits, &mut spans) {
+        commands.push(Args::new(&input[..len], &spans).to_command());
+        input.advance(len);
+        spans.clear();
+    }
+    commands
 }

@@ -1,0 +1,104 @@
+//! Slots that move, and primaries that fail.
+
+use super::{Site, id, without_maps};
+use crate::harness::{Cluster, eventually, slot_of};
+
+#[tokio::test]
+async fn plain_keys_are_followed_through_a_migration() {
+    let (mut cluster, proxy) = without_maps().await;
+    let (mut client, slot) = (proxy.client().await, slot_of("t"));
+    assert_eq!(client.call("MSET {t}gone 1 {t}stays 2").await, "OK");
+    let mut blocked = proxy.send("BLPOP {t}jobs 0").await;
+    let mut source = cluster.client_for("t").await;
+    eventually("BLPOP", async || source.info("INFO clients").await["blocked_clients"] == "1").await;
+    cluster.begin_move(slot).await;
+    cluster.move_key("{t}gone").await;
+
+    let replies =
+        client.pipeline(&["GET {t}gone", "GET {t}stays", "INCR {t}new", "INCR {t}new"]).await;
+    assert_eq!(replies.iter().map(|reply| reply.text()).collect::<Vec<_>>(), ["1", "2", "1", "2"]);
+    client.pipeline(&["MULTI", "INCR {t}gone", "EXEC"]).await[2].assert_raw("*1\r\n:2\r\n");
+    let mut straddling = proxy.send("MGET {t}gone {t}stays").await;
+    eventually("Redis to refuse the MGET", async || {
+        source.info("INFO commandstats").await.contains_key("cmdstat_mget")
+    })
+    .await;
+    assert_eq!(client.call("WATCH {t}stays").await, "OK");
+
+    cluster.end_move(slot).await;
+    assert_eq!(straddling.read().await.texts(), ["2", "2"]);
+    client.pipeline(&["MULTI", "INCR {t}stays", "EXEC"]).await[2].assert_nil();
+    assert_eq!(client.call("RPUSH {t}jobs job").await, 1);
+    assert_eq!(blocked.read().await.texts(), ["{t}jobs", "job"]);
+}
+
+#[tokio::test]
+async fn writes_stay_linearizable_while_a_slot_moves() {
+    let mut site = Site::start().await;
+    let (reader, writer) = (site.config().start().await, site.config().start().await);
+    let [key, ..] = site.names();
+    let write_and_read = async |value: &str| {
+        assert_eq!(writer.call(&format!("SET {key} {value}")).await, "OK");
+        assert_eq!(reader.call(&format!("GET {key}")).await, value);
+    };
+    site.warm(&reader, &key, "old").await;
+    site.cluster.begin_move(slot_of(&key)).await;
+    site.cluster.move_key(&key).await;
+    write_and_read("during").await;
+    site.cluster.end_move(slot_of(&key)).await;
+    write_and_read("after").await;
+    site.warm(&reader, &key, "after").await;
+
+    // The reader may not have noticed yet.
+    site.cluster.move_slot(slot_of(&key)).await;
+    write_and_read("again").await;
+    site.warm(&reader, &key, "again").await;
+    assert_eq!(site.cluster.client_for(&key).await.call(&format!("GET {key}")).await, "again");
+}
+
+#[tokio::test]
+async fn the_slot_of_a_trust_record_may_move_too() {
+    let mut site = Site::start().await;
+    let proxy = site.config().start().await;
+    for key in site.names() {
+        let mut node = site.cluster.client_for(&key).await;
+        let slot = slot_of(&node.call("KEYS throughline:*trust").await.texts()[0]);
+        site.cluster.begin_move(slot).await;
+        assert_eq!(proxy.call(&format!("SET {key} during")).await, "OK");
+        site.cluster.end_move(slot).await;
+        assert_eq!(proxy.call(&format!("APPEND {key} !")).await, 7);
+        site.warm(&proxy, &key, "during!").await;
+    }
+    for node in &site.cluster.primaries {
+        assert_eq!(node.client().await.call("KEYS throughline:*trust").await.items.len(), 1);
+    }
+}
+
+#[tokio::test]
+async fn a_promoted_replicas_old_copies_are_not_served() {
+    let mut site = Site::of(Cluster::with_replicas()).await;
+    let proxy = site.config().start().await;
+    let [key, elsewhere, _] = site.names();
+    let plain = site.cluster.key_on(0, "plain");
+    let mut client = proxy.client().await;
+    client.call(&format!("SET {plain} kept")).await;
+    assert_eq!(client.call("WAIT 1 0").await, 1);
+    site.warm(&proxy, &key, "old").await;
+    site.cluster.cut_replication(0).await;
+    assert_eq!(proxy.call(&format!("SET {key} new")).await, "OK");
+
+    site.cluster.primaries[0].redis.stop();
+    proxy.wait_for_info("trusted", "no").await;
+    assert_eq!(proxy.call(&format!("GET {key}")).await, "new");
+    proxy.call(&format!("SET {key} refused")).await.assert_error("nothing was written");
+    proxy.call(&format!("GET {plain}")).await.assert_error("ERR");
+    assert_eq!(proxy.call(&format!("SET {elsewhere} taken")).await, "OK");
+
+    site.cluster.promote(0).await;
+    site.warm(&proxy, &key, "new").await;
+    site.warm(&proxy, &elsewhere, "taken").await;
+    assert_eq!(proxy.call(&format!("GET {plain}")).await, "kept");
+    site.sql.execute(&format!("UPDATE users SET name = 'sql' WHERE id = {}", id(&key))).await;
+    assert_eq!(proxy.call("TL.WAIT").await, "OK");
+    assert_eq!(proxy.call(&format!("GET {key}")).await, "sql");
+}

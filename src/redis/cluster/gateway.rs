@@ -1,0 +1,247 @@
+//! A connection in memory that answers as one plain server would, for what a client cannot share:
+//! its session, transactions, scripts, blocking commands and subscriptions.
+
+use std::pin::pin;
+use std::sync::Arc;
+
+use bytes::{Bytes, BytesMut};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+
+use super::feeds::{Feeds, Interrupted};
+use super::merge::{self, error};
+use super::pool::{Pool, Private};
+use super::transaction::Transaction;
+use super::{Cluster, take_commands};
+use crate::net::Stream;
+use crate::redis::commands::{CommandInfo, CommandTable, Role};
+use crate::redis::{Connection, Link, Login, RedisError};
+use crate::resp::{Args, Command, Frame, Protocol, RequestScanner, Writer};
+
+const PIPE_SIZE: usize = 64 * 1024;
+/// Bounds the replies that are held at once.
+const MAX_RUN: usize = 64;
+/// A tracking client that falls this many invalidations behind is disconnected.
+const MAX_PUSHES: usize = 256 * 1024;
+
+struct Gateway {
+    pipe: DuplexStream,
+    table: Arc<CommandTable>,
+    session: Session,
+    feeds: Feeds,
+    pushes: mpsc::Receiver<Frame>,
+}
+
+struct Session {
+    pool: Pool,
+    transaction: Transaction,
+}
+
+impl Cluster {
+    pub async fn gateway(self: &Arc<Self>, login: &Login) -> Result<Connection, RedisError> {
+        let (table, layout) = (self.commands().await?, self.layout().await?);
+        let (sender, pushes) = mpsc::channel(MAX_PUSHES);
+        let closed = CancellationToken::new();
+        let session = Session::new(self.clone(), login.clone(), sender, closed.clone());
+        session.pool.any(&layout).await?;
+        let (near, pipe) = tokio::io::duplex(PIPE_SIZE);
+        let gateway = Gateway { pipe, table, session, feeds: Feeds::default(), pushes };
+        tokio::spawn(closed.clone().run_until_cancelled_owned(gateway.run()));
+        let stream = Stream::Memory(near, closed.drop_guard());
+        Ok(Connection { stream, moved: CancellationToken::new() })
+    }
+}
+
+impl Gateway {
+    async fn run(mut self) -> Result<(), Interrupted> {
+        let (mut input, mut scanner) = (BytesMut::new(), RequestScanner::default());
+        loop {
+            input.reserve(1024);
+            let mut out = Vec::new();
+            tokio::select! {
+                () = self.session.pool.lost() => return Err(Interrupted),
+                read = self.pipe.read_buf(&mut input) => {
+                    read.ok().filter(|&read| read > 0).ok_or(Interrupted)?;
+                }
+                frame = self.feeds.next() => out.extend_from_slice(&frame?),
+                Some(push) = self.pushes.recv() => write_push(&push, &mut out),
+            }
+            self.write(out).await?;
+            let commands = take_commands(&mut input, &mut scanner);
+            let mut rest = &commands[..];
+            while !rest.is_empty() {
+                let mut out = Vec::new();
+                rest = &rest[self.run_next(rest, &mut out).await?..];
+                self.write(out).await?;
+            }
+        }
+    }
+
+    /// An invalidation goes after the replies in hand, since it may be about one of them.
+    async fn write(&mut self, mut out: Vec<u8>) -> Result<(), Interrupted> {
+        while let Ok(push) = self.pushes.try_recv() {
+            write_push(&push, &mut out);
+        }
+        self.pipe.write_all(&out).await.map_err(|_| Interrupted)
+    }
+
+    /// Returns how many of the commands it ran.
+    async fn run_next(
+        &mut self,
+        commands: &[Command],
+        out: &mut Vec<u8>,
+    ) -> Result<usize, Interrupted> {
+        let Self { pipe, table, session, feeds, .. } = self;
+        let args = commands[0].args();
+        let info = table.find(args).map(|info| &**info).filter(|info| info.arity_fits(args.len()));
+        let role = info.map_or(Role::Plain, |info| info.role);
+        let subscribed =
+            feeds.subscribed().filter(|_| session.pool.login.protocol == Protocol::Resp2);
+        match (info, role) {
+            (_, Role::Reset) => {
+                (*feeds, *session) = (Feeds::default(), session.reset());
+                out.extend_from_slice(b"+RESET\r\n");
+            }
+            (Some(info), Role::Subscribe | Role::Unsubscribe | Role::Monitor)
+                if !session.transaction.takes(role) =>
+            {
+                feeds.run(&session.pool, info, args, out).await?;
+            }
+            _ if let Some(feed) = subscribed => feeds.pass(&feed, args.bytes()).await?,
+            _ => {
+                if info.is_some_and(sets_state) && feeds.is_idle() {
+                    *feeds = Feeds::default();
+                }
+                // Messages keep coming while a command blocks.
+                let mut running = pin!(session.run(table, commands, out));
+                loop {
+                    tokio::select! {
+                        biased;
+                        ran = &mut running => return ran,
+                        frame = feeds.next() => pipe.write_all(&frame?).await.map_err(|_| Interrupted)?,
+                    }
+                }
+            }
+        }
+        Ok(1)
+    }
+}
+
+impl Session {
+    fn new(
+        cluster: Arc<Cluster>,
+        login: Login,
+        pushes: mpsc::Sender<Frame>,
+        overflowed: CancellationToken,
+    ) -> Self {
+        let private = Private { greeting: Default::default(), caching: None, pushes, overflowed };
+        Self { pool: Pool::new(cluster, login, Some(private)), transaction: Transaction::default() }
+    }
+
+    fn reset(&mut self) -> Self {
+        let private = self.pool.private.take().map(|private| Private {
+            greeting: Default::default(),
+            caching: None,
+            ..private
+        });
+        let pool = Pool::new(self.pool.cluster.clone(), Login::default(), private);
+        Self { pool, transaction: Transaction::default() }
+    }
+
+    /// Returns how many of the commands it ran.
+    async fn run(
+        &mut self,
+        table: &CommandTable,
+        commands: &[Command],
+        out: &mut Vec<u8>,
+    ) -> Result<usize, Interrupted> {
+        let args = commands[0].args();
+        let info = table.find(args).map(|info| &**info);
+        let role = info.map_or(Role::Plain, |info| info.role);
+        let (mut ran, mut caching) = (1, None);
+        if self.transaction.takes(role) {
+            out.extend(self.transaction.run(&self.pool, info, args).await);
+            if self.transaction.takes(Role::Plain) {
+                return Ok(1);
+            }
+        } else if let Some(info) = info.filter(|info| sets_state(info)) {
+            out.extend(self.set_state(info, args).await?);
+        } else {
+            let is_plain = |command: &&Command| {
+                let info = table.find(command.args());
+                info.is_some_and(|info| info.role == Role::Plain && !info.blocking)
+            };
+            if self.pool.private.as_ref().is_some_and(|private| private.caching.is_none()) {
+                ran = commands.iter().take(MAX_RUN).take_while(is_plain).count().max(1);
+            }
+            self.pool.run(table, &commands[..ran], out).await;
+            if role == Role::ClientCaching && !merge::is_error(out) {
+                caching = Some(args.bytes().to_vec());
+            }
+        }
+        self.pool.private.iter_mut().for_each(|private| private.caching = caching.take());
+        Ok(ran)
+    }
+
+    /// One node decides, the others follow, and so does each that is connected later.
+    async fn set_state(
+        &mut self,
+        info: &CommandInfo,
+        args: Args<'_>,
+    ) -> Result<Bytes, Interrupted> {
+        let tracks = info.role == Role::ClientTracking;
+        if tracks && (3..args.len()).any(|at| args.is(at, "redirect") && !args.is(at - 1, "prefix"))
+        {
+            return Ok(error("ERR on a Cluster, tracking cannot REDIRECT; use RESP3"));
+        }
+        let first = match self.first_link(tracks).await {
+            Ok(link) => link,
+            Err(cause) => return Ok(error(&cause.unsent())),
+        };
+        let reply = first.send([args.bytes()]).await.map_err(|_| Interrupted)?;
+        if merge::is_error(&reply) {
+            return Ok(reply);
+        }
+        for link in self.pool.links().into_iter().filter(|link| !Arc::ptr_eq(link, &first)) {
+            let followed =
+                link.send([args.bytes()]).await.is_ok_and(|reply| !merge::is_error(&reply));
+            followed.then_some(()).ok_or(Interrupted)?;
+        }
+        if matches!(info.role, Role::Auth | Role::Hello) {
+            self.pool.login = self.pool.login.after(info.role, args);
+        } else if let Some(Private { greeting, .. }) = &mut self.pool.private {
+            greeting.insert((info.name.clone(), args.is(2, "lib-ver")), args.bytes().to_vec());
+        }
+        Ok(merge::disguise(&info.name, reply))
+    }
+
+    /// A broadcasting tracker hears from nodes that it never reads from, so it needs them all.
+    async fn first_link(&self, all: bool) -> Result<Arc<Link>, RedisError> {
+        for node in self.pool.cluster.layout().await?.primaries.iter().filter(|_| all) {
+            self.pool.link(node).await?;
+        }
+        self.pool.link_for(None).await
+    }
+}
+
+/// Whether each of a client's links must be told.
+pub fn sets_state(info: &CommandInfo) -> bool {
+    matches!(info.role, Role::Auth | Role::Hello | Role::ClientTracking | Role::ClientInfoSetter)
+        || matches!(info.name.as_str(), "client|setname" | "client|no-evict" | "client|no-touch")
+}
+
+fn write_push(push: &Frame, out: &mut Vec<u8>) {
+    fn write(frame: &Frame, kind: u8, out: &mut Writer) {
+        match frame {
+            Frame::Array(items) => {
+                out.header(kind, items.len());
+                items.iter().for_each(|item| write(item, b'*', out));
+            }
+            Frame::String(bytes) => out.bulk(bytes),
+            Frame::Integer(number) => out.integer(*number),
+            Frame::Nil | Frame::Error(_) => out.nil(),
+        }
+    }
+    write(push, b'>', &mut Writer::new(out, Protocol::Resp3));
+}

@@ -1,0 +1,158 @@
+//! Sends commands to a slot's node, and follows them to wherever the slot has gone.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+use super::merge::error;
+use super::pool::Pool;
+use super::{Layout, Node};
+use crate::redis::link::Replies;
+use crate::redis::{Link, RedisError};
+use crate::resp::ReplyScanner;
+
+const ASKING: &[u8] = b"*1\r\n$6\r\nASKING\r\n";
+const LONGEST_PAUSE: Duration = Duration::from_millis(20);
+
+/// Commands that must reach one node together. The last one's reply is the one that counts.
+#[derive(Clone, Copy)]
+pub struct Errand<'a> {
+    pub slot: Option<usize>,
+    pub commands: &'a [&'a [u8]],
+}
+
+pub enum Answer {
+    Final(Bytes),
+    /// Nothing has run.
+    Redirected(Redirect),
+}
+
+pub enum Redirect {
+    To {
+        host: String,
+        port: u16,
+        asking: bool,
+    },
+    /// The keys are on both sides of a migration.
+    Later,
+}
+
+/// An errand on its way, or the error for one that could not be sent.
+pub struct Sent(Result<Replies, RedisError>);
+
+impl Sent {
+    pub async fn answer(self) -> Answer {
+        let mut replies = match self.0 {
+            Ok(replies) => match replies.await {
+                Ok(replies) => replies,
+                Err(cause) => return Answer::Final(error(&cause.lost())),
+            },
+            Err(cause) => return Answer::Final(error(&cause.unsent())),
+        };
+        loop {
+            let len = ReplyScanner::default().scan(&replies).ok().flatten();
+            let reply = replies.split_to(len.unwrap_or(replies.len()));
+            if reply.starts_with(b"-CLUSTERDOWN") {
+                return Answer::Final(error("ERR Redis: the Cluster is down"));
+            }
+            match Redirect::parse(&reply) {
+                Some(redirect) => return Answer::Redirected(redirect),
+                None if replies.is_empty() => return Answer::Final(reply),
+                None => {}
+            }
+        }
+    }
+}
+
+impl Redirect {
+    pub fn parse(reply: &[u8]) -> Option<Self> {
+        let mut words = str::from_utf8(reply.strip_prefix(b"-")?).ok()?.split_whitespace();
+        let asking = match words.next()? {
+            "TRYAGAIN" => return Some(Self::Later),
+            "MOVED" => false,
+            "ASK" => true,
+            _ => return None,
+        };
+        let (host, port) = words.nth(1)?.rsplit_once(':')?;
+        Some(Self::To { host: host.to_owned(), port: port.parse().ok()?, asking })
+    }
+}
+
+impl Pool {
+    /// The link that the layout gives for a slot.
+    pub async fn link_for(&self, slot: Option<usize>) -> Result<Arc<Link>, RedisError> {
+        let layout = self.cluster.layout().await?;
+        match slot {
+            Some(slot) => self.link(&layout.shards()[layout.owner(slot)]).await,
+            None => Ok(self.any(&layout).await?.1),
+        }
+    }
+
+    pub fn send(
+        &self,
+        link: &Result<Arc<Link>, RedisError>,
+        asking: bool,
+        commands: &[&[u8]],
+    ) -> Sent {
+        let caching = self.private.as_ref().and_then(|private| private.caching.as_deref());
+        let all =
+            asking.then_some(ASKING).into_iter().chain(caching).chain(commands.iter().copied());
+        Sent(link.as_ref().map(|link| link.send(all)).map_err(RedisError::clone))
+    }
+
+    pub async fn run_errand(&self, errand: Errand<'_>) -> Bytes {
+        self.follow(errand, None).await.0
+    }
+
+    /// Returns the reply, and the link that it came over.
+    pub async fn follow(
+        &self,
+        errand: Errand<'_>,
+        mut redirect: Option<Redirect>,
+    ) -> (Bytes, Option<Arc<Link>>) {
+        // Counted from the first redirect, since a command may block for long before it.
+        let mut first = None;
+        for hop in 0u32.. {
+            let (link, asking) = self.next_hop(errand.slot, redirect).await;
+            match self.send(&link, asking, errand.commands).answer().await {
+                Answer::Final(reply) => return (reply, link.ok()),
+                Answer::Redirected(next) => redirect = Some(next),
+            }
+            if first.get_or_insert_with(Instant::now).elapsed() > self.cluster.command_timeout {
+                break;
+            }
+            if hop >= 2 {
+                tokio::time::sleep(Duration::from_millis(hop.into()).min(LONGEST_PAUSE)).await;
+            }
+        }
+        let cause = "ERR Redis: the keys are in the middle of a slot migration; nothing was run";
+        (error(cause), None)
+    }
+
+    /// Only a known primary is followed: a script can return any text as its error.
+    async fn next_hop(
+        &self,
+        slot: Option<usize>,
+        redirect: Option<Redirect>,
+    ) -> (Result<Arc<Link>, RedisError>, bool) {
+        if let Some(Redirect::To { host, port, asking }) = redirect {
+            let find = |layout: Arc<Layout>| -> Option<Arc<Node>> {
+                let is_named = |Node { report, .. }: &Node| {
+                    report.port == port && [&*report.ip, &report.hostname, ""].contains(&&*host)
+                };
+                layout.primaries.iter().find(|node| is_named(node)).cloned()
+            };
+            let mut node = self.cluster.layout().await.ok().and_then(find);
+            if node.is_none() {
+                node = self.cluster.survey().await.ok().and_then(find);
+            } else if !asking {
+                self.cluster.survey_soon();
+            }
+            if let Some(node) = node {
+                return (self.link(&node).await, asking);
+            }
+        }
+        (self.link_for(slot).await, false)
+    }
+}

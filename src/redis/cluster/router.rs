@@ -1,0 +1,205 @@
+//! Runs one client's commands across the nodes, in order.
+
+use bytes::Bytes;
+
+use super::merge::{self, Merge, error};
+use super::pool::Pool;
+use super::redirect::{Answer, Errand};
+use super::route::{self, Route};
+use crate::redis::RedisError;
+use crate::redis::commands::{CommandInfo, CommandTable, Role};
+use crate::resp::{self, Args, Command, Frame, elements};
+
+/// A SCAN cursor is a node's own cursor times this, plus the node's position.
+const CURSOR_NODES: u64 = 1024;
+/// Larger scripts are left to the client to send again.
+const MAX_REMEMBERED_SCRIPT: usize = 128 * 1024;
+
+struct Step<'a> {
+    args: Args<'a>,
+    info: Option<&'a CommandInfo>,
+    route: Route,
+}
+
+impl Step<'_> {
+    /// Whether the two may be under way at once. Nodes do not wait for each other, and a command
+    /// that is redirected falls behind, so only the same key keeps a write in its place.
+    fn overlaps(&self, next: &Self) -> bool {
+        let (Some(one), Some(other), Route::One(_), Route::One(_)) =
+            (self.info, next.info, &self.route, &next.route)
+        else {
+            return false;
+        };
+        let same_key = || {
+            let keys = route::keys(one, self.args);
+            keys.len() == 1 && keys == route::keys(other, next.args)
+        };
+        let is_plain = |info: &CommandInfo| info.role == Role::Plain && !info.blocking;
+        is_plain(one) && is_plain(other) && (one.read_only && other.read_only || same_key())
+    }
+}
+
+impl Pool {
+    /// Appends a reply for each command.
+    pub async fn run(&self, table: &CommandTable, commands: &[Command], out: &mut Vec<u8>) {
+        let mut steps = Vec::with_capacity(commands.len());
+        for args in commands.iter().map(Command::args) {
+            let info = table.find(args).map(|info| &**info);
+            steps.push(Step { args, info, route: Route::of(info, args) });
+        }
+        for wave in steps.chunk_by(Step::overlaps).collect::<Vec<_>>() {
+            if let [step] = wave {
+                let reply = self.run_alone(step).await.unwrap_or_else(|e| error(&e.unsent()));
+                let name = step.info.map_or("", |info| &info.name);
+                out.extend_from_slice(&merge::disguise(name, reply));
+                continue;
+            }
+            let only_reads = wave.iter().all(|step| step.info.is_some_and(|info| info.read_only));
+            let mut commands = Vec::with_capacity(wave.len());
+            for step in wave {
+                let slot = if let Route::One(slot) = step.route { slot } else { None };
+                commands.push((slot, step.args.bytes()));
+            }
+            for reply in self.run_together(&commands, only_reads).await {
+                out.extend_from_slice(&reply);
+            }
+        }
+    }
+
+    async fn run_together(
+        &self,
+        commands: &[(Option<usize>, &[u8])],
+        only_reads: bool,
+    ) -> Vec<Bytes> {
+        let mut sent = Vec::with_capacity(commands.len());
+        for &(slot, command) in commands {
+            sent.push(self.send(&self.link_for(slot).await, false, &[command]));
+        }
+        let (mut replies, mut moved) = (Vec::with_capacity(commands.len()), Vec::new());
+        for (sent, &(slot, command)) in sent.into_iter().zip(commands) {
+            let errand = Errand { slot, commands: &[command] };
+            replies.push(match sent.answer().await {
+                // It may have read a key before an earlier, redirected command did.
+                Answer::Final(_) if only_reads && moved.contains(&slot) => {
+                    self.run_errand(errand).await
+                }
+                Answer::Final(reply) => reply,
+                Answer::Redirected(redirect) => {
+                    moved.push(slot);
+                    self.follow(errand, Some(redirect)).await.0
+                }
+            });
+        }
+        replies
+    }
+
+    async fn run_alone(&self, step: &Step<'_>) -> Result<Bytes, RedisError> {
+        let Step { args, info, route } = step;
+        let name = info.filter(|info| info.arity_fits(args.len())).map_or("", |info| &info.name);
+        self.remember_script(name, *args);
+        Ok(match route {
+            Route::One(slot) => {
+                let reply =
+                    self.run_errand(Errand { slot: *slot, commands: &[args.bytes()] }).await;
+                match reply.starts_with(b"-NOSCRIPT").then(|| self.spell_out(name, *args)).flatten()
+                {
+                    Some(eval) => self.run_errand(Errand { slot: *slot, commands: &[&eval] }).await,
+                    None => reply,
+                }
+            }
+            Route::Split(parts, merge) => {
+                let mut commands = Vec::with_capacity(parts.len());
+                parts
+                    .iter()
+                    .for_each(|(slot, part)| commands.push((Some(*slot), part.args().bytes())));
+                merge.apply(&self.run_together(&commands, false).await)
+            }
+            Route::Everywhere(merge) => {
+                self.everywhere(*args, merge, name.starts_with("wait")).await?
+            }
+            Route::Scan => self.scan(*args).await?,
+            Route::Refused(line) => error(line),
+        })
+    }
+
+    async fn everywhere(
+        &self,
+        args: Args<'_>,
+        merge: &Merge,
+        waits: bool,
+    ) -> Result<Bytes, RedisError> {
+        let layout = self.cluster.layout().await?;
+        let nodes = if waits { layout.shards() } else { &layout.primaries };
+        let mut links = Vec::new();
+        for node in nodes {
+            links.push(self.link(node).await?);
+        }
+        let mut sent = Vec::new();
+        for (node, link) in nodes.iter().zip(links) {
+            if waits {
+                // WAIT covers its own connection's writes, and the client's may have gone over
+                // another. A write here moves this connection's mark past them.
+                let key = format!("{}{{{}}}wait", self.cluster.key_prefix, node.tag);
+                let write = [resp::command(&["SET", &key, ""]), resp::command(&["DEL", &key])];
+                drop(link.send(write.iter().map(Vec::as_slice)));
+            }
+            sent.push(self.send(&Ok(link), false, &[args.bytes()]));
+        }
+        let mut replies = Vec::new();
+        for sent in sent {
+            replies.push(match sent.answer().await {
+                Answer::Final(reply) => reply,
+                Answer::Redirected(_) => error("ERR Redis: a node is no longer a primary"),
+            });
+        }
+        Ok(merge.apply(&replies))
+    }
+
+    async fn scan(&self, args: Args<'_>) -> Result<Bytes, RedisError> {
+        let Some(cursor) = str::from_utf8(&args[1]).ok().and_then(|text| text.parse::<u64>().ok())
+        else {
+            return Ok(error("ERR invalid cursor"));
+        };
+        let (layout, place) = (self.cluster.layout().await?, cursor % CURSOR_NODES);
+        let Some(node) = layout.primaries.get(place as usize) else {
+            return Ok(Bytes::from_static(b"*2\r\n$1\r\n0\r\n*0\r\n"));
+        };
+        let (own_cursor, mut words) =
+            ((cursor / CURSOR_NODES).to_string(), Vec::from_iter(args.iter()));
+        words[1] = own_cursor.as_bytes();
+        let reply = self.link(node).await?.send([&resp::command(&words)[..]]).await?;
+        let Some(&[next, keys]) = elements(&reply).as_deref() else { return Ok(reply) };
+        let next = Frame::parse(&reply.slice_ref(next)).ok().and_then(|next| next.integer());
+        let next = match next.unwrap_or(0) as u64 {
+            0 => (place + 1) % layout.primaries.len() as u64,
+            next => next.wrapping_mul(CURSOR_NODES) + place,
+        };
+        Ok(merge::encode(|out| {
+            out.array(2);
+            out.bulk(next.to_string().as_bytes());
+            out.raw(keys);
+        }))
+    }
+
+    /// One server would know a script for every key once it had run it for one.
+    fn remember_script(&self, command: &str, args: Args) {
+        let body = match command {
+            "eval" | "eval_ro" => &args[1],
+            "script|load" => &args[2],
+            "script|flush" => return self.cluster.scripts.clear(),
+            _ => return,
+        };
+        let sha = sha1_smol::Sha1::from(body).digest().to_string().into_bytes();
+        if body.len() <= MAX_REMEMBERED_SCRIPT && self.cluster.scripts.get(&sha).is_none() {
+            self.cluster.scripts.insert(sha, Bytes::copy_from_slice(body));
+        }
+    }
+
+    /// An EVALSHA as an EVAL.
+    fn spell_out(&self, command: &str, args: Args) -> Option<Vec<u8>> {
+        let eval = format!("eval{}", command.strip_prefix("evalsha")?);
+        let body = self.cluster.scripts.get(&args[1].to_ascii_lowercase())?;
+        let words = [eval.as_bytes(), &body].into_iter().chain(args.iter().skip(2));
+        Some(resp::command(&words.collect::<Vec<_>>()))
+    }
+}
