@@ -64,7 +64,7 @@ pub async fn run(setup: &Setup, seed: u64, length: Duration) -> bool {
     let (mut acknowledged, mut unknown, mut struck) = (0, 0, BTreeMap::<_, usize>::new());
     for first_id in (0..).step_by(COUNTERS) {
         let counters: Vec<Mutex<Counter>> = (0..COUNTERS).map(|_| Mutex::default()).collect();
-        let round = Round::new(&world, rng.u64(..));
+        let round = Round::new(&world, rng.u64(..), &[]);
         let clients = (0..CLIENTS).map(|nth| count(&world, &round, nth, first_id, &counters));
         tokio::join!(join_all(clients), round.cause_trouble(&world, &mix, &mut rng));
         round.faults.lock().iter().for_each(|(fault, ..)| *struck.entry(*fault).or_default() += 1);

@@ -8,9 +8,9 @@ use crate::checker::deadlines::Loss;
 use crate::checker::history::Time;
 use crate::clock::{nanoseconds, sleep_ms};
 use crate::connection::Connection;
-use crate::harness::{Direction, Hold, Relay};
+use crate::harness::{Direction, Hold, Relay, slot_of};
 use crate::round::Round;
-use crate::topology::Shape;
+use crate::topology::{Shape, Topology};
 use crate::workload::pick;
 use crate::world::{MAX_STALENESS, NODES, Node, World};
 
@@ -41,6 +41,8 @@ pub enum Fault {
     ScriptFlush,
     RestoreRedis,
     FailOver,
+    /// Moves the slots of a few keys in play to other shards.
+    Reshard,
     CrashPostgres,
     /// Commits are in the WAL, but wait for a synchronous standby that does not exist.
     StallCommits,
@@ -57,7 +59,7 @@ impl Fault {
 }
 
 /// Faults that take long to recover from weigh less, so that the cache stays in use.
-const WEIGHTS: [(Fault, usize); 21] = [
+const WEIGHTS: [(Fault, usize); 22] = [
     (Kill, 3),
     (KillFollower, 1),
     (Terminate, 2),
@@ -77,6 +79,7 @@ const WEIGHTS: [(Fault, usize); 21] = [
     (ScriptFlush, 3),
     (RestoreRedis, 2),
     (FailOver, 8),
+    (Reshard, 16),
     (CrashPostgres, 1),
     (StallCommits, 2),
 ];
@@ -87,7 +90,8 @@ pub fn mix(shape: Shape) -> Vec<Fault> {
         Cut(Redis) | Delay(Redis) | Stall(Redis) | LoseReply(Redis) | RestoreRedis => {
             shape == Shape::Single
         }
-        FailOver => shape == Shape::Sentinel,
+        FailOver => shape != Shape::Single,
+        Reshard => shape == Shape::Cluster,
         _ => true,
     };
     let weights = WEIGHTS.into_iter().filter(|&(fault, _)| allowed(fault));
@@ -144,10 +148,14 @@ impl<'a> Strike<'a> {
             FlushAll => return self.flush_all(node).await,
             ScriptFlush => {
                 let redis = self.world.redis.lock().await;
-                assert_eq!(redis.primary.client().await.call("SCRIPT FLUSH").await, "OK");
+                assert_eq!(
+                    redis.primary(self.key()).client().await.call("SCRIPT FLUSH").await,
+                    "OK"
+                );
             }
             RestoreRedis => self.restore_redis().await,
             FailOver => self.fail_over().await,
+            Reshard => self.reshard().await,
             CrashPostgres => {
                 let mut postgres = self.world.postgres.lock().await;
                 self.round.strike();
@@ -164,6 +172,11 @@ impl<'a> Strike<'a> {
             Redis => &self.node.redis_link,
             Postgres => &self.node.postgres_link,
         }
+    }
+
+    /// A key in play, which also picks a shard.
+    fn key(&mut self) -> &'a str {
+        self.rng.choice(&self.round.keys).map_or("", String::as_str)
     }
 
     async fn linger(&mut self, longest_ms: u64) {
@@ -272,8 +285,9 @@ impl<'a> Strike<'a> {
     /// Pushes ballast into a full Redis.
     async fn limit_memory(&mut self, evicts: bool) -> bool {
         let redis = self.world.redis.lock().await;
-        let mut client = redis.primary.client().await;
-        let ballast = |id| format!("SET ballast:{id} {} EX 2", "x".repeat(4000));
+        let key = self.key();
+        let mut client = redis.primary(key).client().await;
+        let ballast = |id| format!("SET ballast:{{{key}}}{id} {} EX 2", "x".repeat(4000));
         let policy = pick(&mut self.rng, &["allkeys-random", "allkeys-lru", "volatile-random"]);
         let policy = if evicts { policy } else { "noeviction" };
         client.pipeline(&(0..100).map(ballast).collect::<Vec<_>>()).await;
@@ -297,7 +311,7 @@ impl<'a> Strike<'a> {
 
     async fn flush_all(&mut self, node: usize) -> bool {
         let redis = self.world.redis.lock().await;
-        let mut direct = redis.primary.client().await;
+        let mut direct = redis.primary(self.key()).client().await;
         let start = self.round.clock.now();
         if self.world.has_proxies() && self.rng.bool() {
             let reply = Connection::new(self.world.nodes[node].clone()).call(&["FLUSHALL"]).await;
@@ -316,21 +330,36 @@ impl<'a> Strike<'a> {
     }
 
     async fn restore_redis(&mut self) {
-        let mut redis = self.world.redis.lock().await;
+        let Topology::Single(redis) = &mut *self.world.redis.lock().await else { return };
         let saved = self.round.clock.now();
-        assert_eq!(redis.primary.client().await.call("SAVE").await, "OK");
+        assert_eq!(redis.client().await.call("SAVE").await, "OK");
         self.linger(200).await;
         let start = self.round.clock.now();
         self.round.strike();
-        redis.primary.restart().await;
+        redis.restart().await;
         self.note_loss(start, Some(saved));
     }
 
     async fn fail_over(&mut self) {
         let mut redis = self.world.redis.lock().await;
         let start = self.round.clock.now();
-        redis.fail_over(|| self.round.strike()).await;
+        redis.fail_over(self.key(), || self.round.strike()).await;
         self.note_loss(start, Some(start));
+    }
+
+    /// Nothing is lost, so this excuses nothing.
+    async fn reshard(&mut self) {
+        let Topology::Cluster(cluster) = &mut *self.world.redis.lock().await else { return };
+        for _ in 0..self.rng.usize(1..4) {
+            let key = self.key();
+            cluster.begin_move(slot_of(key)).await;
+            if self.rng.bool() {
+                cluster.move_key(key).await;
+                self.linger(100).await;
+            }
+            cluster.end_move(slot_of(key)).await;
+            self.round.strike();
+        }
     }
 
     async fn stall_commits(&mut self) {

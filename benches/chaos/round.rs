@@ -32,6 +32,8 @@ const SHORTEST: Duration = Duration::from_millis(1200);
 pub struct Round {
     pub seed: u64,
     pub clock: Clock,
+    /// The keys in play, for faults to aim at.
+    pub keys: Vec<String>,
     pub conditions: Mutex<Conditions>,
     /// Each with the node that it was aimed at.
     pub faults: Mutex<Vec<(Fault, usize, Span)>>,
@@ -40,10 +42,14 @@ pub struct Round {
 }
 
 impl Round {
-    pub fn new(world: &World, seed: u64) -> Self {
+    pub fn new(world: &World, seed: u64, plans: &[Plan]) -> Self {
+        let keys = |plan: &Plan| -> Vec<_> {
+            plan.maps().iter().flat_map(|&map| [0, 1].map(|row| plan.rows.key(row, map))).collect()
+        };
         Self {
             seed,
             clock: Clock::start(),
+            keys: plans.iter().flat_map(keys).collect(),
             conditions: Mutex::new(Conditions {
                 max_staleness: nanoseconds(MAX_STALENESS),
                 read_lease: nanoseconds(world.setup.read_lease),
@@ -99,7 +105,7 @@ pub async fn play<S: Session>(
     session: impl Fn(usize) -> S,
 ) -> Record {
     insert_rows(&Sql::connect(&world.postgres_url).await, plans).await;
-    let round = Arc::new(Round::new(world, rng.u64(..)));
+    let round = Arc::new(Round::new(world, rng.u64(..), plans));
     let trouble = round.cause_trouble(world, faults, &mut rng);
     let traffic =
         join_all(plans.iter().map(|&plan| traffic::record(world, &round, plan, &session)));
@@ -184,7 +190,7 @@ async fn stale_copies(
     } else {
         tokio::time::sleep(2 * crate::strategies::SECOND_DELETE_AFTER).await;
     }
-    let mut redis = world.redis.lock().await.primary.client().await;
+    let redis = world.redis.lock().await;
     let mut stale = Vec::new();
     for (plan, values) in plans.iter().zip(truth) {
         for (row, &map) in
@@ -201,7 +207,7 @@ async fn stale_copies(
                     ));
                 }
             };
-            let copy = redis.call_args(&read).await;
+            let copy = redis.primary(&key).client().await.call_args(&read).await;
             if !copy.is_nil() {
                 compare("Redis".into(), &copy);
             }
