@@ -1,7 +1,7 @@
 //! Mapped keys on a Cluster that stands still.
 
 use super::{Site, id, patient};
-use crate::harness::{Direction, Relay};
+use crate::harness::{Direction, Relay, USER_MAPS, eventually, slot_of};
 
 #[tokio::test]
 async fn each_shard_holds_its_copies_and_a_trust_record() {
@@ -56,7 +56,7 @@ async fn a_read_of_two_shards_never_sees_half_of_a_write() {
     assert_eq!(reader.call(&both).await.texts(), ["old", "old"]);
 
     assert_eq!(writer.call(&format!("MSET {a} new {b} new")).await, "OK");
-    crate::harness::eventually("both to come from memory", async || {
+    eventually("both to come from memory", async || {
         assert_eq!(writer.call(&both).await.texts(), ["new", "new"]);
         writer.counter(1, "local_hits").await >= 2
     })
@@ -72,7 +72,7 @@ async fn one_shard_that_loses_its_record_is_not_believed() {
     let (epoch, mut node) = (proxy.info("epoch").await, site.cluster.client_for(&key).await);
     let record = node.call("KEYS throughline:*trust").await.texts().remove(0);
     node.pipeline(&[format!("SET {key} restored"), format!("HSET {record} step earlier")]).await;
-    crate::harness::eventually("a new epoch", async || proxy.info("epoch").await != epoch).await;
+    eventually("a new epoch", async || proxy.info("epoch").await != epoch).await;
     site.warm(&proxy, &key, "old").await;
 }
 
@@ -99,7 +99,7 @@ async fn a_write_under_way_when_its_slot_moves_holds_back_trust() {
     let mut writing = writer.send(&format!("SET {key} half-done")).await;
     commit.reached().await;
 
-    site.cluster.move_slot(crate::harness::slot_of(&key)).await;
+    site.cluster.move_slot(slot_of(&key)).await;
     reader.wait_for_log("waits for running transactions").await;
     assert_eq!(reader.call(&format!("GET {key}")).await, "old");
     site.cluster.client_for(&key).await.call(&format!("GET {key}")).await.assert_nil();
@@ -127,7 +127,27 @@ async fn the_tools_cover_every_shard() {
         assert_eq!(node.client().await.call("DBSIZE").await, 0);
     }
 
-    let behind = crate::harness::USER_MAPS.replace("write-through", "write-behind");
+    let behind = USER_MAPS.replace("write-through", "write-behind");
     let config = patient(&behind, &site.cluster).set("postgres.url", site.postgres.url());
     config.expect_exit_2().await.assert_mentions("on a Cluster");
+}
+
+#[tokio::test]
+async fn an_aside_map_keeps_stale_values_out_of_every_shard() {
+    let mut site = Site::start().await;
+    let map = "[[map]]\nkey = 'name:<id>'\ntable = 'users'\nmode = 'aside'\nfill_timeout = '10min'";
+    let proxy = patient(map, &site.cluster).set("postgres.url", site.postgres.url()).start().await;
+    let ([a, b, c], mut client) = (site.names(), proxy.client().await);
+    let all = format!("MGET {a} {b} {c}");
+    assert_eq!(client.call(&all).await.texts(), ["(nil)"; 3]);
+    assert_eq!(client.call(&format!("MSET {a} x {b} y")).await, "OK");
+    let change = format!("UPDATE users SET name = 'new' WHERE id IN ({}, {})", id(&b), id(&c));
+    site.sql.execute(&change).await;
+    assert_eq!(client.call("TL.WAIT").await, "OK");
+    assert_eq!(client.call(&format!("SET {c} stale")).await, "OK");
+    assert_eq!(client.call(&all).await.texts(), ["x", "(nil)", "(nil)"]);
+
+    site.cluster.move_slot(slot_of(&a)).await;
+    assert!(!client.call(&format!("DEL {a}")).await.is_error());
+    client.call(&format!("GET {a}")).await.assert_nil();
 }

@@ -7,6 +7,9 @@ mod topology;
 
 use crate::harness::{Cluster, Postgres, Proxy, ProxyConfig, Sql, USER_MAPS, USERS, eventually};
 
+/// With no maps, the proxy never connects to Postgres.
+const UNUSED: &str = "postgres://unused@127.0.0.1/unused";
+
 struct Site {
     sql: Sql,
     postgres: Postgres,
@@ -60,10 +63,9 @@ fn patient(maps: &str, cluster: &Cluster) -> ProxyConfig {
         .set("changes.max_staleness", "10s")
 }
 
-/// With no maps, the proxy never connects to Postgres.
 async fn without_maps() -> (Cluster, Proxy) {
     let cluster = Cluster::start().await;
-    let config = patient("", &cluster).set("postgres.url", "postgres://unused@127.0.0.1/unused");
+    let config = patient("", &cluster).set("postgres.url", UNUSED);
     let proxy = config.start().await;
     (cluster, proxy)
 }

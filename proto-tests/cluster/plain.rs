@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::without_maps;
-use crate::harness::Redis;
+use crate::harness::{Redis, eventually};
 
 #[tokio::test]
 async fn a_random_pipeline_gets_the_replies_of_one_server() {
@@ -113,7 +113,7 @@ async fn a_write_does_not_pass_an_earlier_one_on_another_shard() {
     paused.call("CLIENT PAUSE 60000 WRITE").await;
     let mut client = proxy.client().await;
     client.send_all(&[format!("SET {first} 1"), format!("SET {second} 1")]).await;
-    crate::harness::eventually("the first write to arrive", async || {
+    eventually("the first write to arrive", async || {
         paused.info("INFO clients").await["blocked_clients"] == "1"
     })
     .await;

@@ -1,6 +1,6 @@
 //! Slots that move, and primaries that fail.
 
-use super::{Site, id, without_maps};
+use super::{Site, UNUSED, id, patient, without_maps};
 use crate::harness::{Cluster, eventually, slot_of};
 
 #[tokio::test]
@@ -78,7 +78,12 @@ async fn the_slot_of_a_trust_record_may_move_too() {
 async fn a_promoted_replicas_old_copies_are_not_served() {
     let mut site = Site::of(Cluster::with_replicas()).await;
     let proxy = site.config().start().await;
-    let [key, elsewhere, _] = site.names();
+    let [key, ..] = site.names();
+    // A write guards the row's key in every map.
+    let is_spared = |id: &u32| {
+        ["name", "user"].iter().all(|map| site.cluster.shard_of(&format!("{map}:{id}")) != 0)
+    };
+    let elsewhere = format!("name:{}", (10..100).find(is_spared).unwrap());
     let plain = site.cluster.key_on(0, "plain");
     let mut client = proxy.client().await;
     client.call(&format!("SET {plain} kept")).await;
@@ -101,4 +106,21 @@ async fn a_promoted_replicas_old_copies_are_not_served() {
     site.sql.execute(&format!("UPDATE users SET name = 'sql' WHERE id = {}", id(&key))).await;
     assert_eq!(proxy.call("TL.WAIT").await, "OK");
     assert_eq!(proxy.call(&format!("GET {key}")).await, "sql");
+}
+
+#[tokio::test]
+async fn a_frozen_primary_holds_up_only_its_own_keys_until_it_is_replaced() {
+    let mut cluster = Cluster::with_replicas().await;
+    let config = patient("", &cluster).set("postgres.url", UNUSED).set("redis.timeout", "3s");
+    let proxy = config.set("redis.command_timeout", "10min").start().await;
+    let [frozen, spared] = [1, 0].map(|shard| cluster.key_on(shard, "k"));
+    assert_eq!(proxy.call(&format!("MSET {frozen} 1 {spared} 1")).await, "OK");
+    cluster.replicate(1).await;
+    cluster.primaries[1].redis.freeze();
+    let mut waiting = proxy.send(&format!("INCR {frozen}")).await;
+    assert_eq!(proxy.call(&format!("INCR {spared}")).await, 2);
+
+    cluster.promote(1).await;
+    waiting.read().await.assert_error("outcome unknown");
+    assert_eq!(waiting.call(&format!("INCR {frozen}")).await, 2);
 }

@@ -146,8 +146,9 @@ impl Watcher {
         let in_use = |tag: &String| links.shards.all.iter().any(|shard| shard.names.tag == *tag);
         let abandoned: Vec<_> = self.names_seen.extract_if(|tag, _| !in_use(tag)).collect();
         for (_, names) in abandoned {
-            let unlink = ["UNLINK", &names.trust, &names.guards, &names.absent, &names.owned];
-            links.shards.of(names.trust.as_bytes()).link.call(&unlink).await?;
+            let Names { trust, guards, absent, ledger, owned, .. } = &*names;
+            let unlink = ["UNLINK", trust, guards, absent, ledger, owned];
+            links.shards.of(trust.as_bytes()).link.call(&unlink).await?;
         }
         Ok(())
     }

@@ -115,7 +115,10 @@ impl Follower {
             // The next follower need not wait for the lease to run out. Until then, the record is
             // true as far as its last heartbeat.
             let vacate = [("lease_until", "0"), ("handover", ""), ("heir", "")];
-            let _ = lease.edit(Announce::Election, &vacate).await;
+            // An heir that has one shard's record needs the offer to stand on the others.
+            let deposed = outcome.as_ref().is_err_and(anyhow::Error::is::<Deposed>);
+            let _ =
+                lease.edit(Announce::Election, if deposed { &vacate[..1] } else { &vacate }).await;
         }
         outcome
     }

@@ -92,7 +92,11 @@ impl Cluster {
         }
     }
 
+    /// For the cache, which must not wait a second time for a node that the survey found silent.
     pub async fn connect(&self, node: &Node, login: &Login) -> Result<Connection, RedisError> {
+        if !node.report.first_hand {
+            return Err(RedisError::unavailable(format!("{} does not answer", node.address)));
+        }
         let stream = self.connector.open(&node.address, login).await?;
         Ok(Connection { stream, moved: node.moved.clone() })
     }
