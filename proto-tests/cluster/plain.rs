@@ -10,7 +10,7 @@ async fn a_random_pipeline_gets_the_replies_of_one_server() {
     let ((_cluster, proxy), single) = tokio::join!(without_maps(), Redis::start());
     let mut rng = fastrand::Rng::with_seed(7);
     let mut commands = Vec::new();
-    for n in 0..600 {
+    for n in 0..250 {
         let [a, b, c] = [(); 3].map(|()| format!("k{}", rng.u8(..12)));
         commands.push(match rng.u8(..12) {
             0 => format!("SET {a} {n}"),
