@@ -129,7 +129,7 @@ async fn the_tools_cover_every_shard() {
 
     let behind = USER_MAPS.replace("write-through", "write-behind");
     let config = patient(&behind, &site.cluster).set("postgres.url", site.postgres.url());
-    config.expect_exit_2().await.assert_mentions("on a Cluster");
+    config.expect_exit_2().await.assert_mentions("cannot use a Cluster");
 }
 
 #[tokio::test]
