@@ -22,14 +22,14 @@ pub struct Changes {
     pub spoiled: HashSet<u64>,
     /// The transactions that made these changes.
     pub xids: Vec<u32>,
-    /// The time in the heartbeat that ends these changes, and its place in the WAL.
+    /// The time in the latest heartbeat among these changes, and its place in the WAL.
     pub heartbeat: Option<(i64, Lsn)>,
 }
 
 impl Changes {
     /// One row may add several keys, so this stops well short of what a script can take.
     pub fn is_full(&self) -> bool {
-        self.keys.len() >= MAX_KEYS / 2 || self.xids.len() >= MAX_KEYS || self.heartbeat.is_some()
+        self.keys.len() >= MAX_KEYS / 2 || self.xids.len() >= MAX_KEYS
     }
 }
 
@@ -77,7 +77,8 @@ impl Decoder {
                 }
             }
             ReplicationEvent::Commit { end_lsn, .. } => {
-                changes.heartbeat = self.heartbeat_us.take().map(|at_us| (at_us, end_lsn));
+                let heartbeat = self.heartbeat_us.take().map(|at_us| (at_us, end_lsn));
+                changes.heartbeat = changes.heartbeat.max(heartbeat);
             }
             ReplicationEvent::XLogData { data, .. } => {
                 let message =

@@ -117,10 +117,14 @@ impl Lease {
 
     /// Looks at the next page of each shard's guards.
     pub async fn sweep(&mut self) -> anyhow::Result<()> {
-        for (shard, cursor) in self.shards.all.iter().zip(&mut self.sweep_cursors) {
-            let next = shard.call(&SWEEP).arg(&*cursor).run(&shard.link).await?;
-            *cursor = next.bytes().cloned().context("an odd reply to the sweep script")?;
-        }
+        let mut cursors = self.sweep_cursors.iter();
+        let sweeps = self.shards.run_on_all(|shard| {
+            let mut call = shard.call(&SWEEP);
+            call.arg(cursors.next().map_or(&b"0"[..], |cursor| cursor));
+            call
+        });
+        let next: Option<_> = sweeps.await?.iter().map(|reply| reply.bytes().cloned()).collect();
+        self.sweep_cursors = next.context("an odd reply to the sweep script")?;
         Ok(())
     }
 
