@@ -128,7 +128,8 @@ impl Client {
                     Err(failure) => writer.error(&failure.0),
                 };
             }
-            Role::Flush | Role::SwapDb => cache.database_replaced().await,
+            Role::Flush => cache.database_replaced().await,
+            Role::SwapDb => cache.database_swapped().await,
             _ => {}
         }
         out.extend_from_slice(reply);
