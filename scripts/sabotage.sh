@@ -35,5 +35,8 @@ barrier         a_late_invalidation_does_not_let_memory_answer
 placeholder     a_copy_that_was_replaced_on_its_way_is_not_kept_in_memory
 writer-wait     a_writer_outlasts_the_read_leases
 reader-wait     a_reader_that_sees_a_write_early_outlasts_the_read_leases
+aside-suspects  a_late_set_is_not_taken_for_that_of_a_later_miss
+aside-cap       a_set_with_no_miss_does_not_outlive_the_oldest_recent_change
+aside-doubt     a_flush_between_a_miss_and_its_set_lets_no_old_value_in
 RULES
 exit $status

@@ -14,7 +14,7 @@ pub fn script(source: String) -> String {
     if !cfg!(feature = "sabotage") {
         return source;
     }
-    const EDITS: [(&str, &str, &str); 7] = [
+    const EDITS: [(&str, &str, &str); 10] = [
         (
             "intent",
             "local guards = read_guards()\nfor i, key in ipairs(keys) do\n  local others = intents_of",
@@ -34,6 +34,9 @@ pub fn script(source: String) -> String {
         ),
         ("redis-identity", " and step == last_step", ""),
         ("shared-load", "sub(guard, 1, 1) == 'r'", "false"),
+        ("aside-suspects", "if record.open > 0 and record.open_until > at", "if false"),
+        ("aside-cap", "now + life, latest_deadline(record))", "now + life, NEVER)"),
+        ("aside-doubt", "latest_deadline(record) < NEVER", "false"),
     ];
     let edits = EDITS.iter().filter(|(rule, ..)| !holds(rule));
     edits.fold(source, |source, (_, from, to)| source.replace(from, to))

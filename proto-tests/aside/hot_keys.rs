@@ -1,7 +1,9 @@
 //! Keys that keep changing, and misses that no SET follows.
 
 use super::*;
-use crate::harness::eventually;
+use crate::harness::{Direction, eventually};
+
+const GET_SCRIPT: &str = "\r\naside_get\r\n";
 
 #[tokio::test]
 async fn a_key_that_keeps_changing_gets_hits_between_changes() {
@@ -49,7 +51,7 @@ async fn a_miss_waits_for_another_clients_set() {
         id += 1;
         let key = &format!("page:{id}");
         miss(&pair.a, key).await;
-        let looked = pair.b.redis.hold_reply_to("\r\naside_get\r\n");
+        let looked = pair.b.redis.hold_reply_to(GET_SCRIPT);
         let mut waiter = pair.b.send(&format!("GET {key}")).await;
         looked.reached().await;
         set(&pair.a, key, "filled").await;
@@ -60,16 +62,30 @@ async fn a_miss_waits_for_another_clients_set() {
 }
 
 #[tokio::test]
-async fn nobody_waits_for_itself_or_twice_for_a_set_that_never_comes() {
+async fn nobody_waits_twice_for_a_set_that_never_comes() {
     let pair = start(LONG).await;
-    let calls = pair.a.redis.count(crate::harness::Direction::ToServer, "\r\naside_get\r\n");
-    let mut client = pair.a.client().await;
-    client.call("GET page:404").await.assert_nil();
-    let before = calls.get();
-    client.call("GET page:404").await.assert_nil();
     miss(&pair.b, "page:404").await;
+    miss(&pair.b, "page:404").await;
+    let calls = pair.a.redis.count(Direction::ToServer, GET_SCRIPT);
     for _ in 0..10 {
         miss(&pair.a, "page:404").await;
     }
-    assert_eq!(calls.get() - before, 11);
+    assert_eq!(calls.get(), 10);
+}
+
+/// A client that waits asks Redis again and again.
+#[tokio::test]
+async fn a_connection_that_owes_a_set_does_not_wait() {
+    let pair = start(LONG).await;
+    let calls = pair.a.redis.count(Direction::ToServer, GET_SCRIPT);
+    let (mut shared, mut id) = (pair.a.client().await, 0);
+    eventually("a miss that does not wait", async || {
+        id += 2;
+        shared.call(&format!("GET page:{id}")).await.assert_nil();
+        let (key, before) = (&format!("page:{}", id + 1), calls.get());
+        miss(&pair.b, key).await;
+        shared.call(&format!("GET {key}")).await.assert_nil();
+        calls.get() == before + 1
+    })
+    .await;
 }

@@ -100,7 +100,8 @@ impl Server {
             match self.listener.accept().await {
                 Ok(accepted) => {
                     failing = false;
-                    self.clients.spawn(serve_client(self.shared.clone(), accepted));
+                    let serve = serve_client(self.shared.clone(), accepted);
+                    self.clients.spawn(crate::cache::aside::per_connection(serve));
                 }
                 Err(error) => {
                     if !std::mem::replace(&mut failing, true) {

@@ -2,6 +2,7 @@
 //! lua/ledger.lua has the rule.
 
 mod changes;
+mod debt;
 mod edits;
 mod ledger;
 mod read;
@@ -9,12 +10,16 @@ mod unit;
 mod write;
 
 use std::sync::atomic::AtomicBool;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 pub use self::changes::{note_evicted, note_streamed, note_written};
+pub use self::debt::per_connection;
 use crate::mapping::map::Map;
+
+/// How long a miss waits for another client's SET.
+const PAUSE: Duration = Duration::from_millis(200);
 
 /// What this proxy knows that the ledger may not.
 #[derive(Default)]

@@ -1,20 +1,18 @@
 //! Reads that the local cache could not answer. A miss is nil, and is recorded.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use indexmap::IndexMap;
 
-use super::is_aside;
 use super::ledger::{absent, call, copies, push_key};
+use super::{PAUSE, debt, is_aside};
 use crate::cache::epoch::Epoch;
-use crate::cache::scripts::{ASIDE_GET, new_token};
+use crate::cache::scripts::ASIDE_GET;
 use crate::cache::{Cache, Entry, Read, Wanted};
 use crate::mapping::map::Key;
 use crate::resp::Frame;
 
-/// How long a miss waits for another client's SET.
-const PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_POLL: Duration = Duration::from_millis(16);
 
 /// A key, and how many reads want it. On a multiplexed connection, each may be a filler.
@@ -56,8 +54,9 @@ impl Cache {
 
     async fn read_aside(&self, keys: &[&Asked]) -> Vec<Arc<Entry>> {
         let (started, mut poll) = (Instant::now(), Duration::from_millis(1));
+        let head_start = if debt::owed() > 0 { PAUSE } else { Duration::ZERO };
         loop {
-            if let Some(entries) = self.try_read_aside(keys, started.elapsed()).await {
+            if let Some(entries) = self.try_read_aside(keys, head_start + started.elapsed()).await {
                 return entries;
             }
             tokio::time::sleep(poll).await;
@@ -81,7 +80,7 @@ impl Cache {
             }
         };
         let mut found = copies(&reply, asked).map(Arc::new);
-        let settle = |((key, _), stamp): (&Asked, Option<_>)| {
+        let settle = |((key, reads), stamp): (&Asked, Option<_>)| {
             let (entry, stats) = (found.next().unwrap_or_else(|| absent().into()), &key.map.stats);
             match (&entry.value, &epoch) {
                 (Some(_), _) => &stats.redis_hits,
@@ -89,6 +88,9 @@ impl Cache {
                 (None, None) => &stats.bypasses,
             }
             .add(1);
+            if entry.value.is_none() {
+                debt::incur(*reads);
+            }
             // Never an absence: each miss must reach the ledger.
             if let Some((local, stamp)) = local.zip(stamp).filter(|_| entry.value.is_some()) {
                 local.store(&key.name, entry.clone(), stamp);
@@ -108,7 +110,7 @@ impl Cache {
         let links = self.links_in(epoch, &only_keys(keys)).ok()?;
         let shard = links.shards.of(&keys[0].0.name);
         let mut call = call(shard, &ASIDE_GET, self.aside.unrecorded_miss());
-        call.arg(epoch.map_or("", |epoch| &epoch.id)).arg(client_name());
+        call.arg(epoch.map_or("", |epoch| &epoch.id));
         call.number(PAUSE.as_millis()).number(waited.as_millis());
         keys.iter().for_each(|(key, reads)| _ = push_key(&mut call, key).number(*reads));
         shard.run(&call).await.ok()
@@ -117,10 +119,4 @@ impl Cache {
 
 fn only_keys<'a>(asked: &[&'a Asked]) -> Vec<&'a Key> {
     asked.iter().map(|(key, _)| key).collect()
-}
-
-/// Names the calling connection among those of all proxies. Each is served by one task.
-fn client_name() -> String {
-    static PROXY: LazyLock<String> = LazyLock::new(new_token);
-    tokio::task::try_id().map_or_else(new_token, |task| format!("{}{task}", *PROXY))
 }

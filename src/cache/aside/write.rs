@@ -4,6 +4,7 @@
 use std::hash::BuildHasher;
 use std::time::Instant;
 
+use super::debt;
 use super::edits::{Edited, Edits};
 use super::ledger::{absent, call, copies, push_key};
 use crate::cache::scripts::{ASIDE_DROP, ASIDE_SET};
@@ -61,6 +62,7 @@ impl Cache {
                 self.apply_requests(&requests).await?;
             }
         }
+        debt::repay(edits.keys.values().filter(|edited| edited.answers_miss).count());
         self.outlast_read_leases(Instant::now()).await;
         Ok(edits.replies)
     }

@@ -1,10 +1,10 @@
 -- Reads copies and records the misses, or does neither while a client should wait for a key.
 --
--- Arguments, after the ledger's: the epoch, the client, the pause in ms, how long the client has
+-- Arguments, after the ledger's: the epoch, the pause in ms, how long the client has
 -- waited, and for each key how many misses its absence would be.
 -- Returns nil to wait. Otherwise two values for each key: the copy or nil, and its life in ms.
 
-local trusted, client, pause, waited = in_epoch(ARGV[4]), ARGV[5], tonumber(ARGV[6]), tonumber(ARGV[7])
+local trusted, pause, waited = in_epoch(ARGV[4]), tonumber(ARGV[5]), tonumber(ARGV[6])
 
 local copies, missed = trusted and call('MGET', unpack(keys)) or {}, 0
 for i = 1, #keys do
@@ -28,14 +28,12 @@ local function write_off_idle_misses(record)
   return true
 end
 
--- A client never waits for itself: the SET would be queued behind the wait.
 local function must_wait(record)
   local pausing = not write_off_idle_misses(record)
-  local being_filled = record.filler_until > now and record.filler ~= client
-  return pausing and waited < 3 * pause or being_filled and waited < pause
+  return pausing and waited < 3 * pause or record.filler_until > now and waited < pause
 end
 
-local records = read_records(8, 3)
+local records = read_records(7, 3)
 for i, record in ipairs(records) do
   if trusted and not copies[i] and must_wait(record) then
     return false
@@ -47,7 +45,7 @@ for i, record in ipairs(records) do
     open_misses(record, tonumber(ARGV[record.at]), room or record.packed)
     -- Once a filler has kept others waiting in vain, nobody waits again before the next SET.
     if record.filler_until == 0 then
-      record.filler, record.filler_until = client, now + pause
+      record.filler_until = now + pause
     end
   end
 end

@@ -33,8 +33,7 @@ local KEY_FIELDS = {
   'suspect_until',
   'votes', -- How many SETs in a row have carried the value with this `digest`.
   'digest',
-  'filler', -- The client that others wait for, until `filler_until`.
-  'filler_until',
+  'filler_until', -- Until then, new misses wait for a SET.
 }
 
 local function decode(fields, packed)
