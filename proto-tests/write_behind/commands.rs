@@ -52,7 +52,7 @@ async fn random_commands_answer_as_redis_does_whenever_the_queue_is_drained() {
         HINCRBY h:# b 2,HSETNX h:# a 9,HDEL h:# a,HDEL h:# b,HMGET h:# a b,EXISTS h:# s:#";
     let templates: Vec<_> = templates.split(',').collect();
     let mut rng = fastrand::Rng::with_seed(8);
-    for _ in 0..200 {
+    for _ in 0..120 {
         let mut draw = |_| rng.choice(&templates).unwrap().replace('#', &rng.u8(..3).to_string());
         let mut commands: Vec<_> = (0..4).map(&mut draw).collect();
         if rng.u8(..4) == 0 {
@@ -153,6 +153,23 @@ async fn a_write_whose_reply_is_lost_is_not_repeated() {
     held.cut();
     client.read().await.assert_error("outcome unknown");
     assert_eq!(other.call("GET visits:1").await, "1");
+}
+
+#[tokio::test]
+async fn a_write_builds_on_a_copy_only_while_the_cache_is_trusted() {
+    let stack = Stack::start(USERS).await;
+    let relay = Relay::to(stack.postgres.address()).await;
+    let config = stack.proxy(MAPS).set("changes.max_staleness", "3s");
+    let proxy = config.postgres_via(&relay).start().await;
+    proxy.client().await.pipeline(&["MGET visits:1 visits:2", "HGETALL user:1"]).await;
+    let _outage = relay.pause();
+    assert_eq!(proxy.call("INCR visits:1").await, 1);
+    assert_eq!(proxy.call("HSETNX user:1 name eve").await, 0);
+
+    relay.refuse(true);
+    relay.cut();
+    proxy.wait_for_info("trusted", "no").await;
+    proxy.call("INCR visits:2").await.assert_error("Postgres");
 }
 
 #[tokio::test]

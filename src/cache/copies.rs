@@ -108,7 +108,7 @@ impl Acquire {
 }
 
 /// Copies the bytes out of the reply, which the local cache must not keep alive.
-fn value(key: &Key, copy: &Frame) -> Option<Value> {
+pub fn value(key: &Key, copy: &Frame) -> Option<Value> {
     match (copy, &key.map.layout) {
         (Frame::String(string), _) => Some(Value::String(Bytes::copy_from_slice(string))),
         (Frame::Array(items), Layout::Hash(members)) => {

@@ -16,7 +16,7 @@ use crate::batch::Work;
 use crate::cache::links::Links;
 use crate::cache::scripts::{MAX_KEYS, new_token};
 use crate::cache::trust::Trust;
-use crate::cache::{Cache, Failure};
+use crate::cache::{Cache, Failure, copies};
 use crate::mapping::map::{Key, Row};
 use crate::mapping::ops::Value;
 use crate::mapping::unit::{Reach, Unit};
@@ -167,8 +167,7 @@ impl Enqueue {
         };
         let places: Vec<Vec<_>> =
             jobs.iter().map(|job| job.keys().map(&mut place_of).collect()).collect();
-        let peeked = queue::peek(&links, keys.keys().copied(), true).await?;
-        let mut sheet = Sheet::new(keys.into_values(), &peeked.found, peeked.now_ms);
+        let mut sheet = self.read(&links, keys.into_values().collect()).await?;
         let mut outcomes: Vec<_> = jobs
             .iter()
             .zip(&places)
@@ -201,6 +200,32 @@ impl Enqueue {
             };
         }
         Ok(outcomes)
+    }
+
+    /// Trusted copies come with the entries, which spares most writes a separate read.
+    async fn read<'a>(&self, links: &Arc<Links>, keys: Vec<&'a Key>) -> Result<Sheet<'a>, Failure> {
+        let epoch = self.trust.epoch(Instant::now()).filter(|e| Arc::ptr_eq(&e.links, links));
+        let shape =
+            |Key { map, .. }: &Key| match &epoch {
+                Some(epoch) if epoch.vouches_for(map) && map.expires_at.is_none() => {
+                    if map.is_hash() { b'h' } else { b's' }
+                }
+                _ => b'-',
+            };
+        let shapes: Vec<_> = keys.iter().copied().map(shape).collect();
+        let wanted = (epoch.as_ref().map_or("", |epoch| &epoch.id), &shapes[..]);
+        let peeked = queue::peek(links, keys.iter().map(|key| &key.name), true, wanted).await?;
+        let mut sheet = Sheet::new(keys.into_iter(), &peeked.found, peeked.now_ms);
+        for (line, copy) in sheet.lines.iter_mut().zip(&peeked.copies) {
+            // Redis gives a hash with no copy as an empty one.
+            if *copy != Frame::Array(Vec::new())
+                && let Some(value) = copies::value(line.key, copy)
+                && let Ok(row) = row_of(line.key, Some(&value), None)
+            {
+                line.state = Some(Ok(Pending::of(row)));
+            }
+        }
+        Ok(sheet)
     }
 
     async fn store(

@@ -31,10 +31,16 @@ impl Work for Peek {
         let names: Vec<_> = jobs.iter().flat_map(|(names, _)| names).collect();
         let with_tickets = jobs.iter().any(|(_, with_tickets)| *with_tickets);
         let peeked = async {
-            Ok(queue::peek(&*self.0.links()?, names.iter().copied(), with_tickets).await?)
+            Ok(queue::peek(
+                &*self.0.links()?,
+                names.iter().copied(),
+                with_tickets,
+                Default::default(),
+            )
+            .await?)
         };
         match peeked.await {
-            Ok(queue::Peeked { now_ms, mut found }) => {
+            Ok(queue::Peeked { now_ms, mut found, .. }) => {
                 jobs.iter().map(|job| Ok((now_ms, found.drain(..job.0.len()).collect()))).collect()
             }
             Err(failure) => vec![Err(failure); jobs.len()],

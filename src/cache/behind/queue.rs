@@ -63,21 +63,31 @@ pub struct Peeked {
     pub now_ms: i64,
     /// For each key its entry, or else its ticket.
     pub found: Vec<Bytes>,
+    /// For each key with no entry, its copy, if that was asked for and exists.
+    pub copies: Vec<Frame>,
 }
 
+/// `shapes` asks for copies, as peek.lua describes.
 pub async fn peek(
     links: &Links,
     names: impl ExactSizeIterator<Item = &Bytes>,
     with_tickets: bool,
+    (epoch, shapes): (&str, &[u8]),
 ) -> Result<Peeked, RedisError> {
     let (count, mut call) = (names.len(), call(&links.home().names, &PEEK));
-    call.arg(if with_tickets { new_token() } else { String::new() });
+    call.arg(if with_tickets { new_token() } else { String::new() }).arg(epoch).arg(shapes);
     names.for_each(|name| _ = call.key(name));
     match links.home().run(&call).await?.items() {
-        [Frame::Integer(now_ms), Frame::Array(found)] if found.len() == count => Ok(Peeked {
-            now_ms: *now_ms,
-            found: found.iter().map(|frame| frame.bytes().cloned().unwrap_or_default()).collect(),
-        }),
+        [Frame::Integer(now_ms), Frame::Array(found), copies] if found.len() == count => {
+            Ok(Peeked {
+                now_ms: *now_ms,
+                found: found
+                    .iter()
+                    .map(|frame| frame.bytes().cloned().unwrap_or_default())
+                    .collect(),
+                copies: copies.items().to_vec(),
+            })
+        }
         _ => Err(RedisError::unavailable("an odd reply to the peek script")),
     }
 }

@@ -1,12 +1,16 @@
 -- Reads pending entries. A key with none gets a ticket, which the next write to it takes away. So
 -- a ticket that is still there shows that no write has been queued and drained meanwhile.
 --
--- Argument: a new ticket, or '' if none are wanted.
--- Returns the time, then for each key its entry, its ticket or ''.
+-- Arguments: a new ticket, or '' if none are wanted; an epoch; and a letter for each key whose copy
+-- may stand in for a missing entry: s for a string, h for a hash, and any other for none.
+-- Returns the time, for each key its entry, its ticket or '', and for each key that copy or nil.
 
 local found, ticket, issued = read_entries(), ARGV[3], {}
 local tickets = ticket ~= '' and call('HMGET', TICKETS, unpack(keys)) or {}
+local copies, shapes = {}, ARGV[4] ~= '' and in_epoch(ARGV[4]) and ARGV[5] or ''
 for i, key in ipairs(keys) do
+  local shape = not found[i] and sub(shapes, i, i)
+  copies[i] = shape == 's' and redis.pcall('GET', key) or shape == 'h' and redis.pcall('HGETALL', key)
   if not found[i] and not tickets[i] and ticket ~= '' then
     local count = #issued
     issued[count + 1], issued[count + 2] = key, ticket
@@ -16,4 +20,4 @@ end
 if #issued > 0 then
   add_tickets(issued)
 end
-return { now, found }
+return { now, found, copies }
