@@ -41,6 +41,8 @@ struct Affected {
 pub struct NewCopy {
     pub value: Option<Value>,
     pub life: Duration,
+    /// Whether the row was written, so that the WAL will bring its key to the follower.
+    pub written: bool,
 }
 
 impl<'a> Draft<'a> {
@@ -197,6 +199,7 @@ impl<'a> Draft<'a> {
     pub fn stored(&mut self, index: usize, row: Option<Row>) {
         let slot = &mut self.slots[index];
         (slot.row, slot.held, slot.knowledge) = (row, true, Knowledge::Exact);
+        slot.written = true;
         self.affect_keys_of_current(index);
     }
 
@@ -240,7 +243,7 @@ impl<'a> Draft<'a> {
             let value = row.and_then(|row| key.map.value(row, self.now_ms));
             let expiry = row.and_then(|row| key.map.row_expiry(row));
             let life = life.unwrap_or_else(|| key.map.life_of_copy(expiry, self.now_ms));
-            (!life.is_zero()).then_some(NewCopy { value, life })
+            (!life.is_zero()).then_some(NewCopy { value, life, written: slot.written })
         };
         self.affected.values().map(copy).collect()
     }

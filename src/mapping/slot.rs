@@ -39,12 +39,22 @@ pub struct Slot {
     /// Whether nobody else can change it before the commit.
     pub held: bool,
     pub pending: Option<Pending>,
+    pub written: bool,
 }
 
 impl Slot {
     pub fn new(lookup: Arc<Lookup>, key: Vec<Bytes>) -> Self {
         let knowledge = Knowledge::Unread;
-        Self { lookup, key, knowledge, row: None, version: 0, held: false, pending: None }
+        Self {
+            lookup,
+            key,
+            knowledge,
+            row: None,
+            version: 0,
+            held: false,
+            pending: None,
+            written: false,
+        }
     }
 
     pub fn change(&mut self, change: RowChange, expired: bool) {

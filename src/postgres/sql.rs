@@ -70,17 +70,13 @@ pub fn lock(lookup: &Lookup, keys: &[&[Bytes]], locking: Locking) -> Statement {
     let relation = &lookup.relation;
     let (output, source) = (output(relation, &all_fields(relation)), batch.source);
     let row = format!("FROM {} WHERE {}", relation.table.sql_name, condition(lookup));
-    let sql = match locking {
-        Locking::Wait => format!(
-            "SELECT tl_n, tl_row.* FROM {source}, \
-             LATERAL (SELECT {output} {row} FOR NO KEY UPDATE) AS tl_row"
-        ),
-        Locking::Skip => format!(
-            "SELECT tl_n, tl_row.* FROM {source} LEFT JOIN \
-             LATERAL (SELECT {output} {row} FOR NO KEY UPDATE SKIP LOCKED) AS tl_row ON true \
-             WHERE tl_row.tl_version IS NOT NULL OR (SELECT true {row} LIMIT 1)"
-        ),
-    };
+    let skip = if locking == Locking::Skip { "SKIP LOCKED" } else { "" };
+    // Even after a wait, a row that was deleted and inserted again is not returned. It exists, though.
+    let sql = format!(
+        "SELECT tl_n, tl_row.* FROM {source} LEFT JOIN \
+         LATERAL (SELECT {output} {row} FOR NO KEY UPDATE {skip}) AS tl_row ON true \
+         WHERE tl_row.tl_version IS NOT NULL OR (SELECT true {row} LIMIT 1)"
+    );
     Statement::new(sql, batch.params)
 }
 

@@ -1,11 +1,11 @@
 -- After a transaction: removes the writer's intents. Stores each row if the token is still the
 -- writer's, and otherwise drops the key.
 --
--- Arguments: the writer's token, the epoch in which it began, 1 if the follower will look for
--- the token, then a copy for each key.
+-- Arguments: the writer's token, the epoch in which it began, a digit for each key (1 if the
+-- follower will look for its token), then a copy for each key.
 -- Returns how many intents had been lost, then the position of each copy that it refused.
 
-local token, followed = ARGV[3], ARGV[5] == '1'
+local token, followed = ARGV[3], ARGV[5]
 local trusted, guards = in_epoch(ARGV[4]), read_guards()
 local reply, at = { 0 }, 6
 for i, key in ipairs(keys) do
@@ -17,7 +17,7 @@ for i, key in ipairs(keys) do
   end
   if has_copy and trusted and holds_token then
     store(key, at)
-    local awaited = followed and guard and sub(guard, 1, 1) == 'w'
+    local awaited = sub(followed, i, i) == '1' and guard and sub(guard, 1, 1) == 'w'
     set_guard(key, (awaited and sub(guard, 1, 30) or NO_TOKEN) .. others)
   else
     drop(key, guard, token)

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use metrics::counter;
 
-use super::Job;
+use super::job::{Conflict, Job};
 use super::queue::Claim;
 use super::transaction::{Progress, Setback, Transaction};
 use crate::cache::Cache;
@@ -34,7 +34,7 @@ impl Batch<'_> {
         }
         let deferred = batch.deferred;
         cache.write_latency.record(started.elapsed());
-        if claim.locking == Locking::Wait && !deferred.is_empty() {
+        if claim.locking == Locking::Wait && deferred.iter().any(|job| job.conflict.is_some()) {
             tokio::time::sleep(CONFLICT_PAUSE).await;
         }
         cache.writes.release(claim, deferred);
@@ -58,45 +58,50 @@ impl Batch<'_> {
             Err(setback) => return self.fail(jobs, setback),
         };
         if error.kind == ErrorKind::Conflict && self.claim.locking == Locking::Wait {
-            jobs.iter_mut().for_each(|job| job.conflict = Some(error.to_string()));
-            return self.deferred.append(&mut jobs);
+            for mut job in jobs {
+                // Of several locked rows, some may be free by now, and only a new look tells which.
+                let keys = job.conflict.take().map(|conflict| conflict.keys).unwrap_or_default();
+                let cause = error.to_string();
+                job.conflict = (keys.len() <= 1).then(|| Box::new(Conflict { cause, keys }));
+                self.deferred.push(job);
+            }
+            return;
         }
         if jobs.len() > 1 {
             let second_half = jobs.split_off(jobs.len() / 2);
             return self.groups.extend([second_half, jobs]);
         }
         let Some(mut job) = jobs.pop() else { return };
-        if error.kind == ErrorKind::Conflict {
-            job.conflict = Some(error.to_string());
-            return self.deferred.push(job);
-        }
-        match job.window.min(job.units.len()) {
-            1 => job.fail_next(&self.cache.failure(error).0),
-            window => job.window = window / 2,
-        }
-        self.proceed(job);
-    }
-
-    fn advance(&mut self, mut job: Job, Progress { units, replies }: Progress) {
-        let blocked = units < job.window.min(job.units.len());
-        job.units.drain(..units);
-        job.replies.extend(replies);
-        job.window = job.window.saturating_mul(2);
-        if blocked {
-            job.conflict = Some("another transaction has locked the row".into());
-            return self.deferred.push(job);
-        }
-        self.proceed(job);
-    }
-
-    fn proceed(&mut self, mut job: Job) {
-        if job.units.is_empty() {
-            let _ = job.done.send(job.replies);
-        } else {
-            // The units that are left have waited for those before them, not for Postgres.
-            job.deadline =
-                job.deadline.max(tokio::time::Instant::now() + self.cache.database.timeout / 2);
+        if job.window > 1 {
+            job.set_window(job.window / 2);
             self.groups.push(vec![job]);
+        } else if error.kind == ErrorKind::Conflict {
+            job.conflict = Some(Box::new(Conflict { cause: error.to_string(), keys: Vec::new() }));
+            self.deferred.push(job);
+        } else {
+            job.fail(1, &self.cache.failure(error).0);
+            job.conflict = None;
+            self.requeue(job, 1, true);
+        }
+    }
+
+    fn advance(&mut self, mut job: Job, Progress { units, replies, locked }: Progress) {
+        job.answer(units, replies);
+        let window = if locked.is_empty() { units * 2 } else { 1 };
+        let cause = "another transaction has locked the row";
+        job.conflict =
+            (!locked.is_empty()).then(|| Box::new(Conflict { cause: cause.into(), keys: locked }));
+        self.requeue(job, window, units > 0);
+    }
+
+    fn requeue(&mut self, job: Job, window: usize, progressed: bool) {
+        if let Some(mut job) = job.unless_done() {
+            job.set_window(window);
+            // The units that are left have waited for those before them, not for Postgres.
+            if progressed {
+                job.allow(self.cache.database.timeout);
+            }
+            self.deferred.push(job);
         }
     }
 
@@ -112,9 +117,12 @@ impl Batch<'_> {
             }
         };
         for mut job in jobs {
-            (0..job.window.min(job.units.len())).for_each(|_| job.fail_next(&error));
-            job.fail_rest("ERR an earlier write on this connection failed; nothing was written");
-            self.proceed(job);
+            job.fail(job.window, &error);
+            job.fail(
+                usize::MAX,
+                "ERR an earlier write on this connection failed; nothing was written",
+            );
+            job.unless_done();
         }
     }
 }

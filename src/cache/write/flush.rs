@@ -65,10 +65,17 @@ impl Round {
                 let Some(cells) = cells else { continue };
                 let fields: smallvec::SmallVec<[usize; 8]> =
                     cells.iter().map(|cell| cell.0).collect();
-                groups.entry((action, slot.lookup.id, fields)).or_default().push(index);
+                groups
+                    .entry((action, slot.has_side_effects(), slot.lookup.id, fields))
+                    .or_default()
+                    .push(index);
             }
         }
-        groups.sort_by_key(|(action, ..), _| *action != Action::Delete);
+        // Changes with side effects are the last command's, and must find the earlier ones made.
+        // Otherwise deletes go first, to make room for the rows that replace them.
+        groups.sort_by_key(|(action, side_effects, ..), _| {
+            (*side_effects, *action != Action::Delete)
+        });
         for ((action, ..), group) in groups {
             let (lookup, keys) = (&draft.slots[group[0]].lookup, keys_of(draft, &group));
             let pending = group.iter().filter_map(|&slot| draft.slots[slot].pending.as_ref());

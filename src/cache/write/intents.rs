@@ -191,13 +191,19 @@ impl Finish<'_> {
         let Intents { cache, token, begun_at_ms, .. } = self.intents;
         let followed = cache.config().changes.source == Source::Wal;
         let mut call = shard.call(if copies.is_empty() { &FINISH_BY_DROPPING } else { &FINISH });
-        call.arg(token).arg(epoch.map_or("", |epoch| &epoch.id)).number(u8::from(followed));
+        let written =
+            |nth: usize| copies.get(nth).and_then(Option::as_ref).is_some_and(|copy| copy.written);
+        let awaited: Vec<_> =
+            keys.iter().map(|&(nth, _)| b'0' + u8::from(followed && written(nth))).collect();
+        call.arg(token).arg(epoch.map_or("", |epoch| &epoch.id)).arg(awaited);
         for &(nth, key) in keys {
             let trusted = epoch.is_some_and(|epoch| epoch.vouches_for(&key.map));
             let copy = copies.get(nth).and_then(Option::as_ref).filter(|_| trusted);
-            let copy = copy.zip(begun_at_ms.get(nth)).map(|(NewCopy { value, life }, begun)| {
-                Copy { value: value.as_ref(), deadline_ms: begun + life.as_millis() as i64 }
-            });
+            let copy =
+                copy.zip(begun_at_ms.get(nth)).map(|(NewCopy { value, life, .. }, begun)| Copy {
+                    value: value.as_ref(),
+                    deadline_ms: begun + life.as_millis() as i64,
+                });
             push_copy(call.key(&key.name), copy);
         }
         shard.run(&call).await

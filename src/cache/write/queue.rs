@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
@@ -12,6 +12,7 @@ use tokio::time::Instant;
 use super::Job;
 use super::batch::Batch;
 use crate::cache::Cache;
+use crate::mapping::schema::Schema;
 use crate::postgres::sql::Locking;
 
 const MAX_ROWS: usize = 2000;
@@ -30,7 +31,7 @@ pub struct Queue {
 struct State {
     waiting: VecDeque<Job>,
     /// Rows of the batches in flight. Later writes to them wait here, and so go in one batch.
-    busy: HashSet<u64>,
+    busy: HashMap<u64, Locking>,
     /// When the batch that has the turn started.
     turn: Option<Instant>,
     skipping: usize,
@@ -63,7 +64,13 @@ impl Queue {
         let mut state = self.state.lock();
         claim.rows.iter().for_each(|row| _ = state.busy.remove(row));
         *state.in_flight(claim.locking) -= 1;
-        state.waiting.extend(unfinished);
+        // Those that got nowhere keep their place at the front.
+        for job in unfinished.into_iter().rev() {
+            match state.waiting.front().is_some_and(|next| job.deadline < next.deadline) {
+                true => state.waiting.push_front(job),
+                false => state.waiting.push_back(job),
+            }
+        }
         self.changed.notify_one();
     }
 
@@ -111,55 +118,97 @@ impl State {
     fn expire(&mut self, now: Instant) {
         if self.waiting.iter().any(|job| job.deadline <= now) {
             for mut job in self.extract(|job| job.deadline <= now) {
-                let cause = job.conflict.as_deref().unwrap_or("earlier writes are still waiting");
-                job.fail_rest(&format!(
-                    "ERR Postgres: timed out, and nothing was written: {cause}"
-                ));
-                let _ = job.done.send(job.replies);
+                let conflict = job.conflict.take();
+                let cause =
+                    conflict.as_ref().map_or("earlier writes are still waiting", |c| &c.cause);
+                job.fail(
+                    usize::MAX,
+                    &format!("ERR Postgres: timed out, and nothing was written: {cause}"),
+                );
+                job.unless_done();
             }
         }
     }
 
     fn take(&mut self, locking: Locking, now: Instant) -> Option<(Claim, Vec<Job>)> {
-        let blocking = locking == Locking::Wait;
-        if !blocking && self.turn.is_some_and(|started| now - started < TURN) {
-            return None;
-        }
-        let busy = &self.busy;
-        let is_free = |job: &Job| !job.rows.iter().any(|row| busy.contains(row));
-        let first =
-            self.waiting.iter().find(|job| job.conflict.is_some() == blocking && is_free(job))?;
-        let schema = first.schema.clone();
-        // A batch that waits for locks takes only jobs that would wait for the same ones.
-        let locked: HashSet<_> = first.rows.iter().copied().filter(|_| blocking).collect();
-        let (mut rows, mut bytes) = (Vec::new(), 0);
-        let busy = std::mem::take(&mut self.busy);
-        let jobs = self.extract(|job| {
-            let fits = rows.is_empty()
-                || rows.len() + job.rows.len() <= MAX_ROWS && bytes + job.bytes <= MAX_BYTES;
-            let belongs = match blocking {
-                true => job.rows.iter().all(|row| locked.contains(row)),
-                false => job.conflict.is_none() && !job.rows.iter().any(|row| busy.contains(row)),
-            };
-            let taken = fits && belongs && Arc::ptr_eq(&job.schema, &schema);
-            if taken {
-                rows.extend(&job.rows);
-                bytes += job.bytes;
-            }
-            taken
-        });
-        self.busy = busy;
-        self.busy.extend(&rows);
+        let (jobs, rows) = match locking {
+            Locking::Skip if self.turn.is_some_and(|started| now - started < TURN) => return None,
+            Locking::Skip => self.take_free()?,
+            Locking::Wait => self.take_conflicting()?,
+        };
+        self.busy.extend(rows.iter().map(|&row| (row, locking)));
         *self.in_flight(locking) += 1;
-        if !blocking {
+        if locking == Locking::Skip {
             self.turn = Some(now);
         }
         Some((Claim { locking, started: now, rows }, jobs))
+    }
+
+    fn take_free(&mut self) -> Option<(Vec<Job>, Vec<u64>)> {
+        let busy = std::mem::take(&mut self.busy);
+        let (mut room, mut rows) = (Room::default(), Vec::new());
+        let mut reserved = HashSet::default();
+        let jobs = self.extract(|job| {
+            let holders = || job.rows.iter().filter_map(|row| busy.get(row));
+            if job.conflict.is_some() || holders().any(|&holder| holder == Locking::Wait) {
+                return false;
+            }
+            // Otherwise writes to single rows could keep a write to several waiting for ever.
+            if holders().next().is_some() || job.rows.iter().any(|row| reserved.contains(row)) {
+                reserved.extend(job.rows.iter().copied().filter(|_| job.rows.len() > 1));
+                return false;
+            }
+            let taken = room.admit(job);
+            rows.extend(job.rows.iter().filter(|_| taken));
+            taken
+        });
+        self.busy = busy;
+        (!jobs.is_empty()).then_some((jobs, rows))
+    }
+
+    /// A batch that waits for locks takes only jobs that would wait for the same ones.
+    fn take_conflicting(&mut self) -> Option<(Vec<Job>, Vec<u64>)> {
+        let is_free = |job: &Job| job.claimed_rows().iter().all(|row| !self.busy.contains_key(row));
+        let first = self.waiting.iter().position(|job| job.conflict.is_some() && is_free(job))?;
+        let first = self.waiting.remove(first)?;
+        let contested: HashSet<_> = first.claimed_rows().into_iter().collect();
+        let mut room = Room::default();
+        room.admit(&first);
+        let mut jobs = vec![first];
+        if let Some(only) = contested.iter().next().filter(|_| contested.len() == 1) {
+            jobs.extend(
+                self.extract(|job| job.rows.iter().all(|row| row == only) && room.admit(job)),
+            );
+        }
+        Some((jobs, contested.into_iter().collect()))
     }
 
     fn extract(&mut self, mut wanted: impl FnMut(&Job) -> bool) -> Vec<Job> {
         let (taken, left): (Vec<_>, Vec<_>) = self.waiting.drain(..).partition(|job| wanted(job));
         self.waiting.extend(left);
         taken
+    }
+}
+
+/// What a batch has taken so far.
+#[derive(Default)]
+struct Room {
+    schema: Option<Arc<Schema>>,
+    rows: usize,
+    bytes: usize,
+}
+
+impl Room {
+    /// The first job always fits.
+    fn admit(&mut self, job: &Job) -> bool {
+        let (rows, bytes) = (self.rows + job.rows.len(), self.bytes + job.bytes);
+        let fits =
+            |schema| Arc::ptr_eq(schema, &job.schema) && rows <= MAX_ROWS && bytes <= MAX_BYTES;
+        let admitted = self.schema.as_ref().is_none_or(fits);
+        if admitted {
+            self.schema.get_or_insert_with(|| job.schema.clone());
+            (self.rows, self.bytes) = (rows, bytes);
+        }
+        admitted
     }
 }

@@ -12,10 +12,11 @@ use super::queue::Claim;
 use crate::cache::{Cache, Failure};
 use crate::config::Source;
 use crate::mapping::draft::Draft;
+use crate::mapping::map::Key;
 use crate::mapping::slot::Knowledge;
 use crate::mapping::unit::{Reach, Unit};
 use crate::postgres::sql::{self, Locking};
-use crate::postgres::statement::{Record, Statement};
+use crate::postgres::statement::Statement;
 use crate::postgres::{DbError, ErrorKind, Session};
 use crate::resp::{Protocol, Writer};
 use crate::sabotage;
@@ -24,6 +25,9 @@ use crate::sabotage;
 const SKIPPING_LOCK_TIMEOUT: Duration = Duration::from_millis(20);
 /// A batch that waits for locks does so in spells, so that each such batch gets its turn.
 const WAITING_LOCK_TIMEOUT: Duration = Duration::from_millis(100);
+/// Triggers and constraints make each command a round trip. Past this many, a batch commits what it
+/// has, so that the rest take turns with other clients' writes.
+const MAX_ROUND_TRIPS: usize = 64;
 /// A COMMIT sent just before the deadline would have an unknown outcome for no good reason.
 const COMMIT_GRACE: Duration = Duration::from_millis(250);
 
@@ -42,11 +46,13 @@ impl From<DbError> for Setback {
     }
 }
 
-/// How many of a job's units committed. The next, if any, met a locked row.
+/// How many of a job's units committed.
 #[derive(Default)]
 pub struct Progress {
     pub units: usize,
     pub replies: Vec<u8>,
+    /// The keys of the next unit whose rows another transaction has locked.
+    pub locked: Vec<Key>,
 }
 
 /// A unit, and the slots of its watched keys and of each step's keys.
@@ -57,8 +63,9 @@ struct Planned<'a> {
 }
 
 impl Planned<'_> {
+    /// In the order of the unit's keys.
     fn slots(&self) -> impl Iterator<Item = usize> + Clone {
-        self.watched.iter().chain(self.steps.iter().flatten()).copied()
+        self.steps.iter().flatten().chain(&self.watched).copied()
     }
 }
 
@@ -71,6 +78,7 @@ pub struct Transaction<'a> {
     /// Whether each command has a savepoint of its own.
     careful: bool,
     open: bool,
+    round_trips: usize,
 }
 
 impl<'a> Transaction<'a> {
@@ -92,19 +100,35 @@ impl<'a> Transaction<'a> {
             jobs.iter().map(|job| job.current().map(&mut plan).collect()).collect();
         let session = cache.database.session(deadline).await?;
         let intents = Intents::new(cache.clone(), deadline - now);
-        let mut transaction =
-            Transaction { cache, claim, session, draft, intents, careful, open: false };
+        let mut transaction = Transaction {
+            cache,
+            claim,
+            session,
+            draft,
+            intents,
+            careful,
+            open: false,
+            round_trips: 0,
+        };
         let outcome = transaction.run(jobs, &plans).await;
         if let Err(setback) = &outcome {
             transaction.roll_back(setback).await;
         }
         let Transaction { session, draft, intents, .. } = transaction;
         drop(session);
+        let committed = std::time::Instant::now();
         match &outcome {
             // Only the intents keep the old value out now, until they expire.
             Err(Setback::Unknown(_)) => {}
             Err(_) if sabotage::holds("store-committed") => intents.finish(&[]).await,
             _ => intents.finish(&draft.copies()).await,
+        }
+        // A row that was only read may be newer than what a leased read elsewhere can still return.
+        let reads = |unit: &Unit| {
+            !unit.watched.is_empty() || unit.steps.iter().any(|s| s.reach() < Reach::Row)
+        };
+        if jobs.iter().flat_map(Job::current).any(reads) {
+            cache.outlast_read_leases(committed).await;
         }
         outcome
     }
@@ -114,14 +138,18 @@ impl<'a> Transaction<'a> {
         jobs: &[Job],
         plans: &[Vec<Planned<'_>>],
     ) -> Result<Vec<Progress>, Setback> {
+        self.wait_for_contested(&jobs[0]).await?;
         self.open().await?;
         self.hold_absent_rows(plans).await?;
         let mut progress = Vec::with_capacity(jobs.len());
         for (job, plan) in jobs.iter().zip(plans) {
             let mut done = Progress::default();
             for planned in plan {
-                if planned.slots().any(|slot| self.draft.slots[slot].knowledge == Knowledge::Locked)
-                {
+                let is_locked =
+                    |(_, slot): &(_, usize)| self.draft.slots[*slot].knowledge == Knowledge::Locked;
+                let locked = planned.unit.keys().zip(planned.slots()).filter(is_locked);
+                done.locked = locked.map(|(key, _)| key.clone()).collect();
+                if !done.locked.is_empty() || self.round_trips >= MAX_ROUND_TRIPS {
                     break;
                 }
                 self.run_unit(planned, &mut done.replies, job.protocol).await?;
@@ -135,6 +163,22 @@ impl<'a> Transaction<'a> {
             committed.flat_map(|p| &p.unit.steps).filter(|step| step.reach() == Reach::Row);
         writes.flat_map(|step| &step.keys).for_each(|key| key.map.stats.writes.add(1));
         Ok(progress)
+    }
+
+    /// Waits for the rows that were locked without holding the job's others, and lets them go again:
+    /// rows are always locked in one order.
+    async fn wait_for_contested(&mut self, job: &Job) -> Result<(), DbError> {
+        let Some(conflict) = job.conflict.as_ref().filter(|_| job.rows.len() > 1) else {
+            return Ok(());
+        };
+        let slots: Vec<_> = conflict.keys.iter().map(|key| self.draft.slot_of(key)).collect();
+        let limit = format!("SET LOCAL lock_timeout = {}", WAITING_LOCK_TIMEOUT.as_millis());
+        let mut round = Round::default();
+        round.push(self.cache.database.begin("ISOLATION LEVEL READ COMMITTED", &limit));
+        round.read(&self.draft, slots.into_iter(), Locking::Wait);
+        round.push(Statement::command("ROLLBACK"));
+        self.open = true;
+        self.session.run(&round.statements).await.map(drop)
     }
 
     /// `begin` need only precede the commit, so it shares a round trip with the locks.
@@ -226,19 +270,21 @@ impl<'a> Transaction<'a> {
     /// Makes the slots exact, which mostly they are already.
     async fn settle(&mut self, slots: &[usize]) -> Result<(), DbError> {
         if !slots.is_empty() && self.draft.must_flush_for(slots) {
-            self.flush(Round::default(), None).await?;
+            self.flush(Round::default()).await?;
         }
         if slots.iter().any(|&slot| self.draft.slots[slot].knowledge == Knowledge::Unread) {
             let mut round = Round::default();
             round.read(&self.draft, slots.iter().copied(), Locking::Wait);
             self.send(&round).await?;
+            if slots.iter().any(|&slot| self.draft.slots[slot].knowledge == Knowledge::Locked) {
+                return Err(DbError::conflict("another transaction has replaced the row"));
+            }
         }
         Ok(())
     }
 
-    async fn flush(&mut self, mut round: Round, then: Option<&'static str>) -> Result<(), DbError> {
+    async fn flush(&mut self, mut round: Round) -> Result<(), DbError> {
         round.write(&self.draft);
-        then.into_iter().for_each(|command| round.push(Statement::command(command)));
         let result = self.send(&round).await;
         if result.is_ok() || sabotage::holds("store-committed") {
             self.draft.flushed(result.is_ok());
@@ -253,7 +299,7 @@ impl<'a> Transaction<'a> {
         }
         let mut round = Round::default();
         round.push(Statement::command("SAVEPOINT command"));
-        let refusal = match self.flush(round, None).await {
+        let refusal = match self.flush(round).await {
             Err(error) if error.kind == ErrorKind::Rejected => Some(error),
             other => other.map(|()| None)?,
         };
@@ -268,7 +314,7 @@ impl<'a> Transaction<'a> {
 
     async fn commit(&mut self) -> Result<(), Setback> {
         if !self.draft.can_commit_unseen() {
-            self.flush(Round::default(), None).await?;
+            self.flush(Round::default()).await?;
         }
         let affected = self.draft.affected().cloned().collect();
         self.intents.begin(affected).await.map_err(Setback::Redis)?;
@@ -296,7 +342,8 @@ impl<'a> Transaction<'a> {
     }
 
     async fn send(&mut self, round: &Round) -> Result<(), DbError> {
-        let results: Vec<Vec<Record>> = self.session.run(&round.statements).await?;
+        self.round_trips += 1;
+        let results = self.session.run(&round.statements).await?;
         round.absorb(&mut self.draft, &results)
     }
 
