@@ -1,5 +1,5 @@
 # Throughline as a native sidecar (Kubernetes 1.29 or later): it starts before the application and
-# stops after it. Replace the two images, the two URLs and the map.
+# stops after it. Replace the two images, the URLs and the map.
 apiVersion: v1
 kind: Secret
 metadata:
@@ -7,6 +7,8 @@ metadata:
 stringData:
   postgres-url: postgres://app:change-me@postgres/shop
   redis-url: redis://:change-me@redis:6379
+  # The application logs in through the proxy as it would to Redis.
+  application-redis-url: redis://:change-me@127.0.0.1:6380
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -92,7 +94,10 @@ spec:
           image: shop:1.0.0
           env:
             - name: REDIS_URL
-              value: redis://127.0.0.1:6380
+              valueFrom:
+                secretKeyRef:
+                  name: throughline
+                  key: application-redis-url
       volumes:
         - name: throughline
           projected:

@@ -181,3 +181,34 @@ async fn the_proxy_never_lends_its_own_user() {
         client.call(command).await.assert_error("NOPERM");
     }
 }
+
+#[tokio::test]
+async fn no_odd_command_gives_a_client_another_users_rights() {
+    let (_stack, proxy) = start_with_password().await;
+    let mut low = proxy.client().await;
+    let shifted = "
+        AUTH pw => +OK
+        ACL SETUSER low on >secret ~low:* &* +@all => +OK
+        AUTH low secret => +OK
+        MULTI => +OK
+        UNSUBSCRIBE a b => +QUEUED
+        AUTH default wrong => -ERR Command not allowed ...
+        EXEC => -EXECABORT ...
+        GET name:1 => -NOPERM ...";
+    converse(&mut low, shifted).await;
+
+    let mut low = proxy.client().await;
+    assert_eq!(low.call_args(&["HELLO", "2", "AUTH\0", "low", "secret"]).await.kind(), b'*');
+    low.call("GET name:1").await.assert_error("NOPERM");
+}
+
+#[tokio::test]
+async fn a_command_behind_a_blocking_one_is_judged_when_its_turn_comes() {
+    let (stack, proxy, mut admin) = start_with_users().await;
+    let mut worker = log_in(&stack, &proxy, "worker", "~* +@all").await;
+    worker.send_all(&["BLPOP jobs 0", "SET name:1 late"]).await;
+    eventually("the block", async || admin.info("INFO").await["blocked_clients"] == "1").await;
+    converse(&mut admin, "ACL SETUSER worker resetkeys ~jobs => +OK \n LPUSH jobs x => :1").await;
+    worker.read_many(2).await[1].assert_error("NOPERM");
+    assert_eq!(stored_name(&stack, 1).await.as_deref(), Some("ada"));
+}

@@ -3,7 +3,7 @@
 use futures_util::future::join_all;
 
 use super::{converse, start_with_users, stored_name};
-use crate::harness::{Client, Reply, Stack, USER_MAPS, USERS};
+use crate::harness::{Client, Postgres, Redis, Reply, Stack, USER_MAPS, USERS};
 
 async fn transact(client: &mut Client, commands: &[&str]) -> Reply {
     client.pipeline(&[&["MULTI"], commands, &["EXEC"]].concat()).await.pop().unwrap()
@@ -167,4 +167,16 @@ async fn postgres_decides_a_compare_and_set() {
         DELIFEQ name:3 cy => :0";
     converse(&mut client, script).await;
     assert_eq!(stack.sql.value("SELECT string_agg(id || name, ',') FROM users").await, "8new");
+}
+
+#[tokio::test]
+async fn a_queued_select_takes_later_commands_only_to_a_database_that_exists() {
+    let redis = Redis::start_with(&["--databases", "32"]).await;
+    let stack = Stack::of(Postgres::start().await, redis, USERS).await;
+    let proxy = stack.proxy(USER_MAPS).start().await;
+    for (database, name) in [(20, Some("ada")), (40, None)] {
+        let select = format!("SELECT {database}");
+        proxy.client().await.pipeline(&["MULTI", &select, "DEL user:1", "EXEC"]).await;
+        assert_eq!(stored_name(&stack, 1).await.as_deref(), name);
+    }
 }

@@ -12,7 +12,7 @@ use super::shards::{Shard, Shards};
 use super::{Cache, Failure};
 use crate::mapping::map::Key;
 use crate::mapping::ops::Edit;
-use crate::mapping::unit::{Seen, Unit, View};
+use crate::mapping::unit::{Seen, Step, Unit, View};
 use crate::redis::RedisError;
 use crate::resp::{Protocol, Writer};
 
@@ -66,12 +66,17 @@ impl Cache {
         if unit.is_multi {
             writer.array(unit.steps.len());
         }
+        let evicts = |step: &&Step| matches!(step.op.name, "del" | "unlink");
         // Loading a row only to evict it would be waste, and would fail while Postgres is down.
-        if unit.steps.iter().all(|step| matches!(step.op.name, "del" | "unlink")) {
+        if unit.steps.iter().all(|step| evicts(&step)) {
             for step in &unit.steps {
                 writer.integer(self.evict(&step.keys).await?);
             }
             return Ok(out);
+        }
+        // A read that follows an eviction must not find the copy, and all are read at one instant.
+        for step in unit.steps.iter().filter(evicts) {
+            self.evict(&step.keys).await?;
         }
         let wanted: Vec<_> = unit.keys().map(Wanted::from).collect();
         let everything = 0..wanted.len();

@@ -105,10 +105,18 @@ fn header(args: &Args) -> Result<String, ConfigError> {
     Ok(format!(
         "# Every map only reads. Any client that Redis lets read a key can read the columns listed.\n\
          # To keep a password out of this file, use url_file or THROUGHLINE_POSTGRES_URL.\n\n\
-         listen = \"127.0.0.1:6380\"\n\n[redis]\nurl = {}\n\n[postgres]\nurl = {}\n",
-        quoted(&args.redis),
-        quoted(&args.postgres)
+         listen = \"127.0.0.1:6380\"\n\n[redis]\n{}\n\n[postgres]\n{}\n",
+        url_line(&args.redis, "THROUGHLINE_REDIS_URL"),
+        url_line(&args.postgres, "THROUGHLINE_POSTGRES_URL")
     ))
+}
+
+/// A URL that came from the environment stays there, with its password.
+fn url_line(url: &str, variable: &str) -> String {
+    match std::env::var(variable).is_ok_and(|value| value == url) {
+        true => format!("# url comes from {variable}"),
+        false => format!("url = {}", quoted(url)),
+    }
 }
 
 async fn read_tables(

@@ -25,6 +25,7 @@ pub struct Endpoint {
     connector: Arc<Connector>,
     pub cluster: Option<Arc<Cluster>>,
     primary: Mutex<Option<(Address, CancellationToken)>>,
+    sentinel_epoch: Mutex<i64>,
     /// The proxy's own login, which no client's command ever uses.
     pub own_login: Login,
     pub timeout: Duration,
@@ -56,6 +57,7 @@ impl Endpoint {
             connector,
             cluster,
             primary: Mutex::new(None),
+            sentinel_epoch: Mutex::new(0),
             own_login,
             timeout: config.timeout,
         })
@@ -137,8 +139,19 @@ impl Endpoint {
             answer
         };
         let answers = futures_util::future::join_all(sentinels.iter().map(ask)).await;
+        let all_answered = answers.iter().all(Result::is_ok);
         let newest = answers.into_iter().max_by_key(|answer| answer.as_ref().ok().map(|a| a.0));
-        Ok(newest.unwrap_or_else(|| Err(RedisError::unavailable("no sentinels")))?.1)
+        let (epoch, address) =
+            newest.unwrap_or_else(|| Err(RedisError::unavailable("no sentinels")))?;
+        // Epochs go back for good only when all the sentinels have been set up anew.
+        let mut known = self.sentinel_epoch.lock();
+        if epoch < *known && !all_answered {
+            return Err(RedisError::unavailable(
+                "the sentinels that answer have missed a failover",
+            ));
+        }
+        *known = epoch;
+        Ok(address)
     }
 
     async fn ask_sentinel(

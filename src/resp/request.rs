@@ -50,9 +50,13 @@ impl<'a> Args<'a> {
         self.spans.iter().map(move |span| self.slice(span))
     }
 
-    /// Whether the argument at `index` is `word`, in any case.
+    /// Whether the argument at `index` is `word`, in any case. Redis compares C strings, so what
+    /// follows a NUL does not count.
     pub fn is(self, index: usize, word: &str) -> bool {
-        self.get(index).is_some_and(|arg| arg.eq_ignore_ascii_case(word.as_bytes()))
+        match self.get(index).and_then(|arg| arg.split_at_checked(word.len())) {
+            Some((start, [] | [0, ..])) => start.eq_ignore_ascii_case(word.as_bytes()),
+            _ => false,
+        }
     }
 
     /// The whole command as RESP.

@@ -188,7 +188,7 @@ impl Client {
 
     /// Waits until every reply from the client's own connection has been relayed.
     pub async fn drain_own(&mut self) -> Result<(), Hangup> {
-        let drained = |client: &Self| client.own.as_ref().is_none_or(|own| own.expected.is_empty());
+        let drained = |client: &Self| client.own.as_ref().is_none_or(|own| own.is_drained());
         if drained(self) { Ok(()) } else { self.wait_until(drained).await }
     }
 

@@ -9,7 +9,7 @@ use super::split::Split;
 use crate::mapping::unit::{Reach, Unit};
 use crate::redis::RedisError;
 use crate::redis::commands::{CommandInfo, Role};
-use crate::resp::{self, Args, Writer};
+use crate::resp::{Args, Writer};
 
 impl Client {
     pub(super) async fn context(&mut self) -> Context {
@@ -95,9 +95,16 @@ impl Client {
                 return Err(Hangup);
             }
             Role::Reset if fits => return self.change_session(context, info, args).await,
-            // Redis refuses these, in its own words.
-            role if only_subscribing && !matches!(role, Role::Subscribe | Role::Unsubscribe) => {
-                self.forward_own(args, false).await;
+            role if only_subscribing
+                && fits
+                && !matches!(role, Role::Subscribe | Role::Unsubscribe)
+                && info.name != "ping" =>
+            {
+                self.refuse(&format!(
+                    "ERR Can't execute '{}': only (P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / \
+                     RESET are allowed in this context",
+                    info.name
+                ));
                 return Ok(());
             }
             _ if !self.authenticated && !info.no_auth && fits => {
@@ -179,7 +186,17 @@ impl Client {
             Replicate => return self.tunnel(args).await,
             Unwatch => self.watches = Default::default(),
             ClientCaching => self.caching = Some(Box::new(args.to_command())),
-            Wait if self.lane.take().is_some() || !self.pinned => self.catch_up_with_lane().await,
+            Wait if (self.lane.is_some() || !self.pinned) && !self.catch_up_with_lane().await? => {
+                return self.wait_as_proxy(context, info, args).await;
+            }
+            // Redis never answers these, and ignores them from any client but a replica.
+            Client
+                if info.name == "replconf"
+                    && (args.is(1, "ack") || args.is(1, "getack"))
+                    && args.len() % 2 == 1 =>
+            {
+                return Ok(());
+            }
             _ => {}
         }
         let changes_rules = info.role == Acl
@@ -225,16 +242,6 @@ impl Client {
         match self.open_own().await {
             Ok(own) => own.send(args.bytes(), Expect::Reply(handling)),
             Err(error) => self.refuse(&error.unsent()),
-        }
-    }
-
-    /// WAIT covers its own connection's writes, and this client's went over a shared one. Any
-    /// replicated command moves this connection's mark past them.
-    async fn catch_up_with_lane(&mut self) {
-        let publish =
-            resp::command(&["PUBLISH", &format!("{}wait", self.shared.cache.names.prefix), ""]);
-        if let Ok(own) = self.open_own().await {
-            own.send(&publish, Expect::MUTED);
         }
     }
 

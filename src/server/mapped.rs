@@ -116,13 +116,17 @@ impl Context {
         if self.maps_apply {
             info.keys(args, |position, _| positions.push(position));
         }
+        // A destination in another database is unmapped, and one in this was checked above.
+        if info.role == Role::Copy && (3..args.len()).any(|at| args.is(at, "db")) {
+            positions.retain(|&position| position != 2);
+        }
         let keys = positions
             .iter()
             .map(|&position| self.key(&args[position]))
             .collect::<Result<Vec<_>, _>>()?;
         // Redis refuses a command with the wrong number of arguments without running it.
         let redis_refuses = !info.arity_fits(args.len()) && info.stand_in.is_none();
-        if keys.iter().all(Option::is_none) || info.role == Role::Inspect || redis_refuses {
+        if keys.iter().all(Option::is_none) || redis_refuses {
             return Ok(Verdict::Plain);
         }
         self.authorise(info, args)?;

@@ -15,10 +15,11 @@ mod session;
 mod split;
 mod startup;
 mod status;
+mod wait;
 mod wire;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use tokio::io::AsyncWriteExt;
@@ -47,6 +48,8 @@ pub struct Shared {
     rules: RulesWatch,
     lanes: Lanes,
     redis_answers: AtomicBool,
+    /// The highest database number that Redis is known to have.
+    highest_database: AtomicU32,
     clients: AtomicUsize,
     stop: CancellationToken,
     /// The same as `stop`, without its lock.
@@ -74,6 +77,7 @@ impl Server {
             rules: RulesWatch::new(cache.endpoint.clone()),
             lanes: Lanes::new(cache.endpoint.clone(), config.redis.command_timeout),
             redis_answers: AtomicBool::new(false),
+            highest_database: AtomicU32::new(config.redis.url.database),
             clients: AtomicUsize::new(0),
             stop: CancellationToken::new(),
             stopping: AtomicBool::new(false),

@@ -2,6 +2,7 @@
 //! are queued in Redis, on the client's own connection.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 
@@ -12,6 +13,7 @@ use super::split::{Join, NOT_ATOMIC, Split};
 use crate::mapping::schema::Schema;
 use crate::mapping::unit::{Reach, Step, Unit};
 use crate::redis::commands::{CommandInfo, Role};
+use crate::redis::{Login, RedisError};
 use crate::resp::{self, Args, Command, Writer, elements, parse_integer};
 
 const ABORTED: &str = "EXECABORT Transaction discarded because of previous errors.";
@@ -37,6 +39,8 @@ pub struct Multi {
     steps: Vec<Step>,
     writes_rows: bool,
     writes_plain: bool,
+    /// A subscription may have several replies, which shifts those of the commands after it.
+    subscribes: bool,
     bytes: usize,
 }
 
@@ -116,6 +120,7 @@ impl Client {
             steps: Vec::new(),
             writes_rows: false,
             writes_plain: false,
+            subscribes: false,
             bytes: 0,
         }));
         self.reply(|writer| writer.ok());
@@ -165,12 +170,20 @@ impl Client {
     pub(super) async fn queue_plain(&mut self, info: Option<&CommandInfo>, args: Args<'_>) {
         use Role::*;
         let role = info.map_or(Plain, |info| info.role);
-        if matches!(role, ClientReply | Replicate) {
+        let refused = match role {
+            ClientReply | Replicate | Auth => true,
+            Hello if args.len() > 2 => true,
+            Hello | Select | ClientTracking => {
+                self.multi.as_ref().is_some_and(|multi| multi.subscribes)
+            }
+            _ => false,
+        };
+        if refused {
             return self.refuse("ERR Command not allowed inside a transaction");
         }
         let changes_session = matches!(
             role,
-            Auth | Hello | Select | ClientTracking | Client | Monitor | Subscribe | Unsubscribe
+            Hello | Select | ClientTracking | Client | Monitor | Subscribe | Unsubscribe
         );
         let noted = changes_session
             || self.polishes(role)
@@ -181,16 +194,30 @@ impl Client {
         if self.admit(false, writes, args.bytes().len())
             && self.send_queued(args, Expect::Reply(handling)).await
         {
-            let mapped = i64::from(self.shared.cache.endpoint.own_login.database);
+            let selected = args.get(1).and_then(parse_integer).filter(|_| role == Select);
+            let enters_mapped = match selected.and_then(|number| u32::try_from(number).ok()) {
+                Some(database) => self.would_enter_mapped(database).await,
+                None => Ok(None),
+            };
             let Some(multi) = &mut self.multi else { return };
             multi.order.push(queued);
-            // A SELECT past Redis's usual sixteen may fail, and leave the database as it was.
-            match args.get(1).and_then(parse_integer).filter(|_| role == Select) {
-                Some(database) if database == mapped => multi.mapped_database = true,
-                Some(0..16) => multi.mapped_database = false,
-                _ => {}
-            }
+            multi.subscribes |= matches!(role, Subscribe | Unsubscribe);
+            multi.aborted |= enters_mapped.is_err();
+            multi.mapped_database = enters_mapped.ok().flatten().unwrap_or(multi.mapped_database);
         }
+    }
+
+    /// Whether a queued SELECT leads to the mapped database, or `None` if it will fail. Redis says so
+    /// only at EXEC, which is too late for the commands after it.
+    async fn would_enter_mapped(&self, database: u32) -> Result<Option<bool>, RedisError> {
+        let (endpoint, highest) = (&self.shared.cache.endpoint, &self.shared.highest_database);
+        if database > highest.load(Relaxed) {
+            match endpoint.connect(&Login { database, ..self.login.clone() }).await {
+                Err(error) if error.has_code(&["ERR"]) => return Ok(None),
+                connected => connected.map(|_| highest.fetch_max(database, Relaxed))?,
+            };
+        }
+        Ok(Some(database == endpoint.own_login.database))
     }
 
     pub(super) async fn queue_mapped(&mut self, Split { step, plain }: Split) {

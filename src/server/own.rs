@@ -57,6 +57,8 @@ pub struct Own {
     scanner: ReplyScanner,
     pub expected: VecDeque<Expect>,
     pub captured: Option<Bytes>,
+    /// Set while what came after the captured reply waits for the client to get that first.
+    held_back: bool,
     pub queue_failed: bool,
     /// Whether it has carried more than a handshake.
     pub in_use: bool,
@@ -73,6 +75,7 @@ impl Own {
             scanner: ReplyScanner::default(),
             expected: VecDeque::new(),
             captured: None,
+            held_back: false,
             queue_failed: false,
             in_use: false,
             subscriptions: Subscriptions::default(),
@@ -89,6 +92,15 @@ impl Own {
 
     pub fn is_congested(&self) -> bool {
         self.expected.len() >= MAX_EXPECTED || self.wire.unsent() >= MAX_UNSENT
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.expected.is_empty() && (self.captured.is_some() || !self.held_back)
+    }
+
+    /// Whether the last command sent may block.
+    pub fn may_block(&self) -> bool {
+        matches!(self.expected.back(), Some(Expect::Reply(Handling { blocking: true, .. })))
     }
 
     pub fn is_blocked(&self) -> bool {
@@ -113,7 +125,7 @@ impl Own {
         // If the write fails, Redis's parting words are still to be read.
         let _ = self.wire.poll_flush(cx);
         let Some(out) = out else { return Poll::Pending };
-        if ready!(self.wire.poll_read(cx))? == 0 {
+        if !std::mem::take(&mut self.held_back) && ready!(self.wire.poll_read(cx))? == 0 {
             return Poll::Ready(Err(io::Error::other("Redis closed the connection")));
         }
         while let Some(len) = self.scanner.scan(&self.wire.input).map_err(io::Error::other)? {
@@ -123,6 +135,10 @@ impl Own {
                 self.expected.pop_front_if(|e| matches!(e, Expect::Local(_)))
             {
                 out.extend_from_slice(&reply);
+            }
+            if self.captured.is_some() {
+                self.held_back = !self.wire.input.is_empty();
+                break;
             }
         }
         Poll::Ready(Ok(()))

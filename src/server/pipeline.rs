@@ -18,6 +18,8 @@ use crate::resp::{Limits, Protocol, ReplyScanner, Writer};
 
 /// The window aims at replies of this size, since a shared connection cannot leave them unread.
 const WINDOW_BYTES: usize = 4 * 1024 * 1024;
+/// Replies can turn large without warning, so this bounds what one client's reads can hold at once.
+const MAX_READ_WINDOW: usize = 128;
 const MAX_WINDOW: usize = 1024;
 /// Output is sent between runs once there is this much.
 const FLUSH_SIZE: usize = 256 * 1024;
@@ -53,7 +55,11 @@ impl Client {
         self.has_new_input |= requests.may_have_more;
         let mut next = 0;
         while next < requests.len() {
-            self.make_room().await?;
+            // Access rules and maps may have changed during a wait that has no bound.
+            if self.make_room().await? {
+                context = self.context().await;
+                self.check_login(&context)?;
+            }
             let ran = self.run_alike(&context, &requests, next).await?;
             if ran == 0 {
                 Box::pin(self.dispatch(&context, requests.args(next))).await?;
@@ -69,16 +75,17 @@ impl Client {
         if self.shared.is_stopping() { self.drain_own().await.and(Err(Hangup)) } else { Ok(()) }
     }
 
-    async fn make_room(&mut self) -> Result<(), Hangup> {
+    /// Waits for a slow reader or a blocking command, and returns whether there was one.
+    async fn make_room(&mut self) -> Result<bool, Hangup> {
         let has_room = |client: &Self| {
             client.wire.unsent() < client.shared.config.limits.max_reply_buffer
-                && client.own.as_ref().is_none_or(|own| !own.is_congested())
+                && client.own.as_ref().is_none_or(|own| !own.is_congested() && !own.may_block())
         };
-        if self.wire.unsent() >= FLUSH_SIZE || !has_room(self) {
-            self.wait_until(has_room).await
-        } else {
-            Ok(())
+        let must_wait = !has_room(self);
+        if must_wait || self.wire.unsent() >= FLUSH_SIZE {
+            self.wait_until(has_room).await?;
         }
+        Ok(must_wait)
     }
 
     /// Runs the commands from `first` on that can go together, and returns how many those were.
@@ -105,6 +112,7 @@ impl Client {
             let write =
                 self.shared.cache.write(context.schema.clone(), run.writes, self.login.protocol);
             let replies = Box::pin(write).await;
+            self.window = MAX_WINDOW.min(self.window.max(count * 2));
             self.wire.output.extend_from_slice(&replies);
             return Ok(count);
         }
@@ -139,9 +147,10 @@ impl Client {
             None => Ok(Bytes::new()),
         };
         let before = self.wire.output.len();
-        self.answer(&run, requests, first, &found, forwarded);
+        let count = self.answer(&run, requests, first, &found, forwarded);
         let average = (self.wire.output.len() - before) / count;
-        self.window = (WINDOW_BYTES / average.max(1)).clamp(1, MAX_WINDOW.min(self.window * 2));
+        self.window =
+            (WINDOW_BYTES / average.max(1)).clamp(1, MAX_WINDOW.min(self.window.max(count * 2)));
         Ok(count)
     }
 
@@ -149,13 +158,18 @@ impl Client {
         let mut run = Run::default();
         let last = requests.len().min(first + self.window);
         run.reads.reserve(last - first);
+        let mut read_only = 0;
         for nth in first..last {
+            if read_only == MAX_READ_WINDOW {
+                break;
+            }
             let (args, known) = (requests.args(nth), run.wanted.len());
             match context.classify(args, &mut run.wanted) {
                 Fast::Forward { writes }
                     if !self.pinned && run.writes.is_empty() && (!writes || known == 0) =>
                 {
                     run.forwards += 1;
+                    read_only += usize::from(!writes);
                     run.forwards_a_write |= writes;
                     run.reads.push(None);
                 }
@@ -164,6 +178,7 @@ impl Client {
                         && run.writes.is_empty()
                         && (known == 0 || run.wanted.len() <= MAX_KEYS) =>
                 {
+                    read_only += 1;
                     run.reads.push(Some((op, known..run.wanted.len())));
                 }
                 Fast::Write(op) if run.reads.is_empty() => {
@@ -183,6 +198,7 @@ impl Client {
         run
     }
 
+    /// Returns how many commands it answered. Reads that found no room are simply run again.
     fn answer(
         &mut self,
         run: &Run,
@@ -190,14 +206,19 @@ impl Client {
         first: usize,
         found: &[Read],
         forwarded: Result<Bytes, String>,
-    ) {
+    ) -> usize {
         if let (Ok(replies), true) = (&forwarded, run.wanted.is_empty()) {
-            return self.wire.output.extend_from_slice(replies);
+            self.wire.output.extend_from_slice(replies);
+            return run.len();
         }
         self.wire.output.reserve(run.len() * 128);
-        let mut out = Writer::new(&mut self.wire.output, self.login.protocol);
+        let full = self.wire.output.len() + self.shared.config.limits.max_reply_buffer;
         let mut forwarded = forwarded.as_deref();
         for (nth, read) in (first..).zip(&run.reads) {
+            if self.wire.output.len() > full {
+                return nth - first;
+            }
+            let mut out = self.writer();
             match (read, &mut forwarded) {
                 (Some((op, keys)), _) => {
                     answer_read(op, requests.args(nth), &found[keys.clone()], &mut out)
@@ -209,6 +230,7 @@ impl Client {
                 (None, Err(error)) => out.error(error),
             }
         }
+        run.len()
     }
 
     pub(super) async fn lane(&mut self) -> Result<&Arc<Link>, RedisError> {

@@ -45,11 +45,26 @@ impl Client {
             (Err(_), None) => return Err(Hangup),
         };
         self.own.iter_mut().for_each(|own| own.in_use = in_use);
+        let before = (self.authenticated, self.login.username.clone(), self.login.password.clone());
         self.take_note(info.role, args, &reply).await;
+        if self.authenticated
+            && before != (true, self.login.username.clone(), self.login.password.clone())
+        {
+            self.confirm_login().await?;
+        }
         if !is_mode || reply[0] == b'-' {
             self.reply(|writer| writer.raw(&reply));
         }
         Ok(())
+    }
+
+    /// Rows are served on the strength of this login, so a reply that seemed to accept it is not enough.
+    async fn confirm_login(&self) -> Result<(), Hangup> {
+        if self.shared.rules.current().as_ref().is_some_and(|rules| rules.accepts(&self.login)) {
+            return Ok(());
+        }
+        let login = Login { database: 0, ..self.login.clone() };
+        self.shared.cache.endpoint.connect(&login).await.map(drop).map_err(|_| Hangup)
     }
 
     /// Mirrors what a command did to the client's own connection.
@@ -64,7 +79,7 @@ impl Client {
                 self.authenticated = true;
                 self.pinned |= self.own.is_some()
                     && role == Role::Hello
-                    && args.iter().any(|a| a.eq_ignore_ascii_case(b"setname"));
+                    && (2..args.len()).any(|at| args.is(at, "setname"));
                 let known = self
                     .shared
                     .rules
