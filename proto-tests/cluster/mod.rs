@@ -1,5 +1,6 @@
 //! Redis Cluster as the backend.
 
+mod aside;
 mod mapped;
 mod plain;
 mod sessions;
