@@ -54,7 +54,7 @@ impl Plan {
             basic: false,
             write_percent: if sql_alone { 0 } else { write_percent },
             writes_a_second,
-            longest_pipeline: pick(rng, &[1, 4, 16, 32]),
+            longest_pipeline: pick(rng, &[1, 8, 64, 256]),
             deletes: table == PLAIN && rng.bool(),
             sql_writer,
             silent_after_strikes: (rng.u8(..3) == 0).then(|| rng.usize(1..=4)),

@@ -1,6 +1,7 @@
 //! Hands a history to porcupine, with a model of two rows.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use porcupine_rs::{CheckResult, Model};
@@ -14,27 +15,55 @@ const SEARCH_LIMIT: Duration = Duration::from_secs(10);
 /// How many of the last operations that still fit an order are shown in a proof.
 const PROOF_CONTEXT: usize = 4;
 
+/// How many of the searched steps found each unique value in each row.
+type Audiences = HashMap<(usize, Value), usize>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Row {
+    value: Value,
+    /// How many steps have found the value so far.
+    audience: usize,
+}
+
+/// A unique value never comes back, so the model refuses to replace one that a step has yet to
+/// find. That loses no valid order, and ends a wrong one at once instead of many steps later.
 #[derive(Clone)]
 struct TwoRows;
 
 impl Model for TwoRows {
-    type State = [Value; 2];
-    type Op = SmallVec<[Step; 2]>;
+    type State = [Row; 2];
+    type Op = (SmallVec<[Step; 2]>, Arc<Audiences>);
     /// The operation's place in the history.
     type Metadata = usize;
 
     fn init() -> Self::State {
-        [INITIAL; 2]
+        [Row { value: INITIAL, audience: 0 }; 2]
     }
 
-    fn step(state: &Self::State, steps: &Self::Op) -> (bool, Self::State) {
+    fn step(state: &Self::State, (steps, audiences): &Self::Op) -> (bool, Self::State) {
         let mut rows = *state;
         let fits = steps.iter().all(|step| {
-            let due = apply(step.action, &mut rows[step.row]);
-            step.answer == Answer::Silent || step.answer == due
+            let Row { value, audience } = &mut rows[step.row];
+            let before = *value;
+            let due = apply(step.action, value);
+            *audience += usize::from(unique_value_found(step).is_some());
+            (step.answer == Answer::Silent || step.answer == due)
+                && (*value == before
+                    || std::mem::take(audience)
+                        == *audiences.get(&(step.row, before)).unwrap_or(&0))
         });
         (fits, rows)
     }
+}
+
+fn unique_value_found(step: &Step) -> Option<Value> {
+    let found = match (step.action, step.answer) {
+        (Action::Read, Answer::Value(value)) => value,
+        (Action::Increment, Answer::Value(sum)) => sum.map(|sum| sum - 1),
+        (Action::Swap { from, .. }, Answer::Applied(true)) => from,
+        _ => None,
+    };
+    is_unique(found).then_some(found)
 }
 
 fn apply(action: Action, row: &mut Value) -> Answer {
@@ -64,17 +93,24 @@ fn apply(action: Action, row: &mut Value) -> Answer {
 pub fn check(versions: &Versions, strict: &[bool]) -> Result<Verdict, Violation> {
     let operations = &versions.history.operations;
     let writes = (0..operations.len()).filter(|&index| operations[index].may_have_written());
-    let searched: Vec<porcupine_rs::Operation<TwoRows>> = (writes
-        .chain(telling_reads(operations, strict)))
-    .map(|index| porcupine_rs::Operation {
-        client_id: None,
-        call_time: operations[index].call,
-        // A reply that precedes the call is the staleness check's to report.
-        return_time: versions.committed[index].max(operations[index].call + 1),
-        op: operations[index].steps.clone(),
-        metadata: Some(index),
-    })
-    .collect();
+    let chosen: Vec<_> = writes.chain(telling_reads(operations, strict)).collect();
+    let mut audiences = Audiences::new();
+    for step in chosen.iter().flat_map(|&index| &operations[index].steps) {
+        if let Some(value) = unique_value_found(step) {
+            *audiences.entry((step.row, value)).or_default() += 1;
+        }
+    }
+    let audiences = Arc::new(audiences);
+    let searched: Vec<porcupine_rs::Operation<TwoRows>> = (chosen.into_iter())
+        .map(|index| porcupine_rs::Operation {
+            client_id: None,
+            call_time: operations[index].call,
+            // A reply that precedes the call is the staleness check's to report.
+            return_time: versions.committed[index].max(operations[index].call + 1),
+            op: (operations[index].steps.clone(), audiences.clone()),
+            metadata: Some(index),
+        })
+        .collect();
     match porcupine_rs::check_operations_timeout(&searched, SEARCH_LIMIT) {
         CheckResult::Ok => Ok(Verdict::Holds),
         CheckResult::Unknown => Ok(Verdict::Undecided),
@@ -122,7 +158,12 @@ fn dead_end(searched: &[porcupine_rs::Operation<TwoRows>]) -> Vec<usize> {
     let longest = orders.max_by_key(Vec::len).unwrap_or_default();
     let left: Vec<_> = (0..operations.len()).filter(|index| !longest.contains(index)).collect();
     let stuck_at = left.iter().map(|&index| operations[index].return_time).min().unwrap_or(0);
-    let candidates = left.into_iter().filter(|&index| operations[index].call_time <= stuck_at);
+    let state = (longest.iter())
+        .fold(TwoRows::init(), |state, &index| TwoRows::step(&state, &operations[index].op).1);
+    let needs_state = |step: &Step| unique_value_found(step) == Some(state[step.row].value);
+    let candidates = left.into_iter().filter(|&index| {
+        operations[index].call_time <= stuck_at || operations[index].op.0.iter().any(needs_state)
+    });
     let context = longest.iter().rev().take(PROOF_CONTEXT).copied();
     context.chain(candidates).filter_map(|index| operations[index].metadata).collect()
 }

@@ -4,6 +4,9 @@ use super::history::{Operation, Step, is_unique};
 use super::versions::Versions;
 use super::{Promise, Violation};
 
+/// Each command is compared with this many before it, since all pairs of a long pipeline cost too much.
+const LOOK_BACK: usize = 16;
+
 /// `strict` marks the operations that no fault excuses.
 pub fn check(versions: &Versions, strict: &[bool]) -> Result<(), Violation> {
     let operations = &versions.history.operations;
@@ -22,7 +25,7 @@ pub fn check(versions: &Versions, strict: &[bool]) -> Result<(), Violation> {
             (operations[earlier].client, operations[earlier].call)
                 == (operation.client, operation.call)
         };
-        for earlier in (0..later).rev().take_while(same_pipeline) {
+        for earlier in (0..later).rev().take(LOOK_BACK).take_while(same_pipeline) {
             if strict[earlier] && strict[later] && overtook(versions, earlier, later) {
                 let proof = [Some(earlier), Some(later), None];
                 return violation("a command passed an earlier one on its connection", proof);
