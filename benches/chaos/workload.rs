@@ -20,6 +20,8 @@ pub struct Plan {
     pub writes_a_second: u64,
     pub longest_pipeline: usize,
     pub deletes: bool,
+    /// A proxy answers each MULTI in turn, but a run of other reads together.
+    pub reads_in_transactions: bool,
     pub sql_writer: Option<SqlWriter>,
     /// Writes stop once this many faults have struck, so that none covers up the damage.
     pub silent_after_strikes: Option<usize>,
@@ -39,6 +41,7 @@ impl Plan {
             writes_a_second: u32::MAX.into(),
             longest_pipeline: 1,
             deletes: false,
+            reads_in_transactions: false,
             sql_writer: None,
             silent_after_strikes: None,
         }
@@ -56,6 +59,7 @@ impl Plan {
             writes_a_second,
             longest_pipeline: pick(rng, &[1, 8, 64, 256]),
             deletes: table == PLAIN && rng.bool(),
+            reads_in_transactions: rng.u8(..3) == 0,
             sql_writer,
             silent_after_strikes: (rng.u8(..3) == 0).then(|| rng.usize(1..=4)),
         }
@@ -128,7 +132,8 @@ impl Generator {
 
     fn read(&mut self) -> Request {
         let (row, maps) = (self.rng.usize(..2), self.plan.maps());
-        match if self.plan.basic { 0 } else { self.rng.u8(..100) } {
+        let kinds = if self.plan.reads_in_transactions { 110 } else { 92 };
+        match if self.plan.basic { 0 } else { self.rng.u8(..kinds) } {
             ..75 => (Form::Single, smallvec![self.read_of(row, maps)]),
             75..92 => {
                 let strings: Vec<_> =
