@@ -34,7 +34,8 @@ pub struct Intents {
     keys: Vec<Key>,
     /// For each key, its shard's time at `begin`.
     begun_at_ms: Vec<i64>,
-    /// When the last `begin` returned.
+    /// When the last `begin` returned, the one before the commit. The rows have been read by then,
+    /// so a lease from here also outlasts the old values of any commit that the replies reveal.
     settled: Instant,
 }
 
@@ -55,10 +56,9 @@ impl Intents {
     /// `affected` only grows from call to call; this begins the keys that are new.
     pub async fn begin(&mut self, affected: Vec<Key>) -> Result<(), Failure> {
         let new = &affected[self.keys.len()..];
-        if new.is_empty() {
-            return Ok(());
+        if !new.is_empty() {
+            self.cache.trust.links_for(new.iter())?;
         }
-        self.cache.trust.links_for(new.iter())?;
         for keys in new.chunks(MAX_KEYS) {
             self.keys.extend_from_slice(keys);
             let times = self.cache.drop_with(&Begin { intents: self, keys }).await?;
@@ -71,9 +71,6 @@ impl Intents {
     /// `copies` has what to store for each key; keys beyond its end are dropped. Once this returns,
     /// no proxy answers with what the keys held before.
     pub async fn finish(self, copies: &[Option<NewCopy>]) {
-        if self.keys.is_empty() {
-            return;
-        }
         if sabotage::holds("writer-wait") {
             self.cache.outlast_read_leases(self.settled).await;
         }
