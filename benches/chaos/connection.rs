@@ -25,13 +25,22 @@ impl Connection {
     }
 
     /// `None` if the proxy is out of reach.
-    pub async fn call(&mut self, command: &[&str]) -> Option<Reply> {
+    pub async fn call(&mut self, command: &str) -> Option<Reply> {
+        self.pipeline(&[command]).await?.pop()
+    }
+
+    pub async fn pipeline(&mut self, commands: &[impl AsRef<str>]) -> Option<Vec<Reply>> {
         self.connect().await.then_some(())?;
         let mut stream = self.stream.take()?;
-        stream.write_all(&encode(command)).await.ok()?;
-        let reply = tokio::time::timeout(TIMEOUT, Reply::read(&mut stream)).await.ok()??;
+        let words = |command: &str| encode(&command.split(' ').collect::<Vec<_>>());
+        let bytes: Vec<_> = commands.iter().flat_map(|command| words(command.as_ref())).collect();
+        stream.write_all(&bytes).await.ok()?;
+        let mut replies = Vec::new();
+        for _ in 0..commands.len() {
+            replies.push(tokio::time::timeout(TIMEOUT, Reply::read(&mut stream)).await.ok()??);
+        }
         self.stream = Some(stream);
-        Some(reply)
+        Some(replies)
     }
 }
 

@@ -12,7 +12,7 @@ use crate::harness::{Direction, Hold, Relay, slot_of};
 use crate::round::Round;
 use crate::topology::{Shape, Topology};
 use crate::workload::pick;
-use crate::world::{MAX_STALENESS, NODES, Node, World};
+use crate::world::{NODES, Node, World};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Server {
@@ -212,7 +212,7 @@ impl<'a> Strike<'a> {
     /// A long freeze outlasts the staleness bound, and often the follower's lease too.
     async fn freeze(&mut self, long: bool) {
         let proxy = self.node.proxy.lock().await;
-        let bound = MAX_STALENESS.as_millis() as u64;
+        let bound = self.world.setup.max_staleness.as_millis() as u64;
         let length = self.rng.u64(if long { bound..3 * bound } else { 0..bound / 2 });
         // An application that lives in this process is frozen by pausing its links.
         let _paused = proxy.is_none().then(|| [Redis, Postgres].map(|to| self.link(to).pause()));
@@ -314,7 +314,7 @@ impl<'a> Strike<'a> {
         let mut direct = redis.primary(self.key()).client().await;
         let start = self.round.clock.now();
         if self.world.has_proxies() && self.rng.bool() {
-            let reply = Connection::new(self.world.nodes[node].clone()).call(&["FLUSHALL"]).await;
+            let reply = Connection::new(self.world.nodes[node].clone()).call("FLUSHALL").await;
             if !reply.is_some_and(|reply| reply == "OK") {
                 // It may be held in a link, and land later.
                 sleep_ms(100).await;
@@ -333,7 +333,7 @@ impl<'a> Strike<'a> {
         let Topology::Single(redis) = &mut *self.world.redis.lock().await else { return };
         let saved = self.round.clock.now();
         assert_eq!(redis.client().await.call("SAVE").await, "OK");
-        self.linger(200).await;
+        self.linger(400).await;
         let start = self.round.clock.now();
         self.round.strike();
         redis.restart().await;

@@ -54,6 +54,9 @@ struct Chaos {
     /// How long to run; with --sabotage, at most for each rule
     #[arg(long, default_value = "1", value_parser = parse_minutes)]
     minutes: Duration,
+    /// The proxies' `max_staleness`. A starved machine needs more to keep the cache in use
+    #[arg(long, default_value = "500ms", value_parser = humantime::parse_duration)]
+    max_staleness: Duration,
     /// The proxies' `read_lease`
     #[arg(long, default_value = "0ms", value_parser = humantime::parse_duration)]
     read_lease: Duration,
@@ -85,6 +88,7 @@ impl Chaos {
         let setup = Setup {
             maps: world::all_maps(),
             shape: self.redis,
+            max_staleness: self.max_staleness,
             read_lease: self.read_lease,
             no_local_cache: self.no_local_cache,
             disabled_rule: None,

@@ -16,10 +16,10 @@ use crate::checker::history::{
 use crate::clock::{Clock, nanoseconds, sleep_ms};
 use crate::connection::{Connection, value};
 use crate::faults::{Fault, inflict};
-use crate::harness::{Reply, Sql, eventually};
+use crate::harness::{Sql, eventually};
 use crate::traffic::{self, Session, unanswered};
 use crate::workload::{ALIASED, Plan, pick};
-use crate::world::{MAX_STALENESS, REDIS_TIMEOUT, World};
+use crate::world::{REDIS_TIMEOUT, World};
 
 /// Pairs of rows in a round, each with its own clients.
 pub const GROUPS: i64 = 5;
@@ -51,7 +51,7 @@ impl Round {
             clock: Clock::start(),
             keys: plans.iter().flat_map(keys).collect(),
             conditions: Mutex::new(Conditions {
-                max_staleness: nanoseconds(MAX_STALENESS),
+                max_staleness: nanoseconds(world.setup.max_staleness),
                 read_lease: nanoseconds(world.setup.read_lease),
                 redis_timeout: nanoseconds(REDIS_TIMEOUT),
                 ..Conditions::default()
@@ -186,38 +186,36 @@ async fn stale_copies(
     if world.has_proxies() {
         world.wait_until_trusted().await;
         proxies.extend(world.nodes.iter().cloned().map(Connection::new));
-        (proxies[0].call(&["TL.WAIT", "2000"]).await? == "OK").then_some(())?;
+        (proxies[0].call("TL.WAIT").await? == "OK").then_some(())?;
     } else {
         tokio::time::sleep(2 * crate::strategies::SECOND_DELETE_AFTER).await;
     }
-    let redis = world.redis.lock().await;
-    let mut stale = Vec::new();
+    let mut keys = Vec::new();
     for (plan, values) in plans.iter().zip(truth) {
-        for (row, &map) in
-            [0, 1].into_iter().flat_map(|row| plan.maps().iter().map(move |map| (row, map)))
-        {
-            let key = plan.rows.key(row, map);
-            let read = if map == Map::Hash { vec!["HGET", &key, "v"] } else { vec!["GET", &key] };
-            let mut compare = |place: String, reply: &Reply| {
-                let (found, due) = (Answer::Value(value(map, reply)), Answer::Value(values[row]));
-                if found != due {
-                    stale.push((
-                        key.clone(),
-                        format!("is {found} in {place}, and {due} in Postgres"),
-                    ));
-                }
-            };
-            let copy = redis.primary(&key).client().await.call_args(&read).await;
-            if !copy.is_nil() {
-                compare("Redis".into(), &copy);
-            }
-            for (node, proxy) in proxies.iter_mut().enumerate() {
-                let reply = proxy.call(&read).await.filter(|reply| !reply.is_error())?;
-                if !(reply.is_nil() && world.is_aside()) {
-                    compare(format!("proxy {node}"), &reply);
-                }
-            }
+        for &map in plan.maps() {
+            keys.extend([0, 1].map(|row| (plan.rows.key(row, map), map, values[row])));
         }
     }
-    Some(stale)
+    let read = |(key, map, _): &(String, Map, Value)| match map {
+        Map::Hash => format!("HGET {key} v"),
+        _ => format!("GET {key}"),
+    };
+    let reads: Vec<_> = keys.iter().map(read).collect();
+    let redis = world.redis.lock().await;
+    let copies = keys.iter().zip(&reads).map(async |(key, read)| {
+        (key, "Redis".to_owned(), redis.primary(&key.0).client().await.call(read).await)
+    });
+    let mut found = join_all(copies).await;
+    found.retain(|(.., copy)| !copy.is_nil());
+    for (node, proxy) in proxies.iter_mut().enumerate() {
+        for (key, reply) in keys.iter().zip(proxy.pipeline(&reads).await?) {
+            found.push((key, format!("proxy {node}"), (!reply.is_error()).then_some(reply)?));
+        }
+    }
+    found.retain(|(.., reply)| !(reply.is_nil() && world.is_aside()));
+    let stale = found.into_iter().filter_map(|((key, map, due), place, reply)| {
+        let (held, due) = (Answer::Value(value(*map, &reply)), Answer::Value(*due));
+        (held != due).then(|| (key.clone(), format!("is {held} in {place}, and {due} in Postgres")))
+    });
+    Some(stale.collect())
 }

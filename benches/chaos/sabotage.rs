@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use crate::campaign::Campaign;
 use crate::faults::Fault::{self, Delay, FreezeFollower, RestoreRedis, Stall, StallCommits};
 use crate::faults::Server::{Postgres, Redis};
-use crate::workload::{Plan, SqlWriter};
+use crate::workload::{Plan, SqlWriter, Write};
 use crate::world::Setup;
 
 /// A rule, and the part of the usual faults and workload that needs it.
@@ -14,15 +14,27 @@ pub struct Rule {
     faults: &'static [Fault],
     aim: fn(&mut Plan),
     read_lease: Duration,
+    max_staleness: Duration,
 }
 
 const RACES: &[Fault] =
     &[Stall(Redis), Stall(Redis), Stall(Postgres), Delay(Redis), Delay(Postgres)];
 
-fn contended(plan: &mut Plan) {
+fn proxy_only(plan: &mut Plan) {
     (plan.sql_writer, plan.silent_after_strikes) = (None, None);
-    plan.write_percent = plan.write_percent.max(5);
+    plan.write_percent = plan.write_percent.max(1);
     plan.longest_pipeline = plan.longest_pipeline.min(4);
+}
+
+fn writing(plan: &mut Plan, writes: &'static [Write]) {
+    proxy_only(plan);
+    plan.writes = writes;
+}
+
+/// Copies live long enough to be hit.
+fn rare_writes(plan: &mut Plan) {
+    writing(plan, &[Write::Set]);
+    (plan.write_percent, plan.writes_a_second) = (2, 40);
 }
 
 fn sql_only(plan: &mut Plan, waits: bool) {
@@ -30,34 +42,51 @@ fn sql_only(plan: &mut Plan, waits: bool) {
 }
 
 const fn race(name: &'static str) -> Rule {
-    Rule { name, faults: RACES, aim: contended, read_lease: Duration::ZERO }
+    // Long, so that the cache stays in use on a busy machine.
+    let max_staleness = Duration::from_secs(5);
+    Rule {
+        name,
+        faults: RACES,
+        aim: |plan| writing(plan, &[Write::Set]),
+        read_lease: Duration::ZERO,
+        max_staleness,
+    }
 }
 
 const fn leased(name: &'static str) -> Rule {
-    Rule { read_lease: Duration::from_millis(20), ..race(name) }
+    Rule { read_lease: Duration::from_millis(50), ..race(name) }
 }
 
-pub const RULES: [Rule; 16] = [
+/// `shared-load` is not here: without it, loads are repeated but no reply is wrong.
+pub const RULES: [Rule; 15] = [
     race("intent"),
     race("overlap"),
     race("writer-cas"),
     race("reader-cas"),
     Rule { faults: &[StallCommits], aim: |plan| sql_only(plan, true), ..race("visibility") },
-    race("barrier"),
+    Rule { faults: &[Delay(Redis), Stall(Redis)], aim: rare_writes, ..race("barrier") },
     race("placeholder"),
     leased("writer-wait"),
     leased("reader-wait"),
     race("other-maps"),
-    race("shared-load"),
-    race("snapshot"),
-    Rule { faults: &[FreezeFollower], aim: |plan| sql_only(plan, false), ..race("staleness") },
+    Rule { aim: |plan| writing(plan, &[Write::SetBoth]), ..race("snapshot") },
+    Rule {
+        faults: &[FreezeFollower],
+        aim: |plan| sql_only(plan, false),
+        max_staleness: Duration::from_secs(1),
+        ..race("staleness")
+    },
     Rule {
         faults: &[RestoreRedis],
-        aim: |plan| plan.silent_after_strikes = Some(1),
+        aim: |plan| {
+            writing(plan, &[Write::Set]);
+            plan.silent_after_strikes = Some(1);
+        },
+        max_staleness: Duration::from_secs(2),
         ..race("redis-identity")
     },
-    race("evict-only"),
-    race("store-committed"),
+    Rule { aim: proxy_only, ..race("evict-only") },
+    Rule { aim: |plan| writing(plan, &[Write::Rejected]), ..race("store-committed") },
 ];
 
 impl Rule {
@@ -65,7 +94,12 @@ impl Rule {
     pub fn campaign(&self, base: &Campaign, disabled: bool) -> Campaign {
         let disabled_rule = disabled.then_some(self.name);
         Campaign {
-            setup: Setup { disabled_rule, read_lease: self.read_lease, ..base.setup.clone() },
+            setup: Setup {
+                disabled_rule,
+                read_lease: self.read_lease,
+                max_staleness: self.max_staleness,
+                ..base.setup.clone()
+            },
             faults: self.faults.to_vec(),
             aim: self.aim,
             shows_progress: false,

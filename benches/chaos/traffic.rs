@@ -137,7 +137,7 @@ impl Group {
                 (clock.now(), Outcome::Answered, Some(sql));
 
             let start = clock.now();
-            if writer.waits && proxy.call(&["TL.WAIT", "1500"]).await.is_some_and(|ok| ok == "OK") {
+            if writer.waits && proxy.call("TL.WAIT 1500").await.is_some_and(|ok| ok == "OK") {
                 self.round.conditions.lock().waits.push(clock.since(start));
             }
         }

@@ -11,10 +11,42 @@ pub const PLAIN: &str = "plain";
 pub const ALIASED: &str = "aliased";
 
 #[derive(Clone, Copy, Debug)]
+pub enum Write {
+    Set,
+    Increment,
+    Swap,
+    Delete,
+    Evict,
+    /// By the table's CHECK.
+    Rejected,
+    SetBoth,
+    Transaction,
+}
+
+const ALL_WRITES: &[Write] = {
+    use Write::*;
+    &[
+        Set,
+        Set,
+        Set,
+        Increment,
+        Increment,
+        Swap,
+        Delete,
+        Evict,
+        Rejected,
+        SetBoth,
+        SetBoth,
+        Transaction,
+    ]
+};
+
+#[derive(Clone, Copy, Debug)]
 pub struct Plan {
     pub rows: Rows,
     /// Only GET and SET of one map: what a hand-written cache can do too.
     pub basic: bool,
+    pub writes: &'static [Write],
     pub write_percent: u8,
     /// Bounds the search for an order, whose cost grows with the square of the writes.
     pub writes_a_second: u64,
@@ -37,6 +69,7 @@ impl Plan {
         Self {
             rows: Rows { table: PLAIN, first_id },
             basic: true,
+            writes: &[Write::Set],
             write_percent: 10,
             writes_a_second: u32::MAX.into(),
             longest_pipeline: 1,
@@ -55,6 +88,7 @@ impl Plan {
         Self {
             rows: Rows { table, first_id },
             basic: false,
+            writes: ALL_WRITES,
             write_percent: if sql_alone { 0 } else { write_percent },
             writes_a_second,
             longest_pipeline: pick(rng, &[1, 8, 64, 256]),
@@ -148,22 +182,21 @@ impl Generator {
         let row = self.rng.usize(..2);
         let map = pick(&mut self.rng, &self.plan.maps()[..if self.plan.basic { 1 } else { 2 }]);
         let single = |map, action| (Form::Single, smallvec![Step::new(row, map, action)]);
-        match if self.plan.basic { 0 } else { self.rng.u8(..100) } {
-            ..25 => single(map, self.set()),
-            25..45 => single(map, Action::Increment),
-            45..57 => single(
+        match pick(&mut self.rng, self.plan.writes) {
+            Write::Set => single(map, self.set()),
+            Write::Increment => single(map, Action::Increment),
+            Write::Swap => single(
                 Map::String,
                 Action::Swap { from: self.last_seen[row], to: self.fresh_value() },
             ),
-            57..65 if self.plan.deletes => single(Map::String, Action::Delete),
-            57..72 => single(map, Action::Evict),
-            // The table's CHECK rejects it.
-            72..75 => single(map, Action::Set(-self.fresh_value())),
-            75..88 => {
+            Write::Delete if self.plan.deletes => single(Map::String, Action::Delete),
+            Write::Delete | Write::Evict => single(map, Action::Evict),
+            Write::Rejected => single(map, Action::Set(-self.fresh_value())),
+            Write::SetBoth => {
                 let steps = [row, 1 - row].map(|row| Step::new(row, Map::String, self.set()));
                 (Form::Batch, steps.into())
             }
-            _ => {
+            Write::Transaction => {
                 let other = pick(&mut self.rng, &[Action::Read, Action::Increment]);
                 let steps = [Step::new(row, map, other), Step::new(1 - row, map, self.set())];
                 (Form::Transaction, steps.into())

@@ -14,18 +14,31 @@ use crate::topology::{Shape, Topology};
 use crate::workload::{ALIASED, PLAIN};
 
 pub const NODES: usize = 3;
-/// Short, so that faults outlast it and recovery is quick.
-pub const MAX_STALENESS: Duration = Duration::from_millis(500);
 pub const REDIS_TIMEOUT: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Setup {
     /// Empty for a world of hand-written clients, which has no proxies.
     pub maps: String,
     pub shape: Shape,
+    pub max_staleness: Duration,
     pub read_lease: Duration,
     pub no_local_cache: bool,
     pub disabled_rule: Option<&'static str>,
+}
+
+impl Default for Setup {
+    fn default() -> Self {
+        Self {
+            maps: String::new(),
+            shape: Shape::Single,
+            // Short, so that faults outlast it and recovery is quick.
+            max_staleness: Duration::from_millis(500),
+            read_lease: Duration::ZERO,
+            no_local_cache: false,
+            disabled_rule: None,
+        }
+    }
 }
 
 pub fn string_map(table: &str) -> String {
@@ -68,7 +81,7 @@ impl Node {
             .set("redis.url", redis.url_via(&redis_link))
             .postgres_via(&postgres_link)
             .set("redis.timeout", duration(REDIS_TIMEOUT))
-            .set("changes.max_staleness", duration(MAX_STALENESS))
+            .set("changes.max_staleness", duration(setup.max_staleness))
             .set("local_cache.read_lease", duration(setup.read_lease));
         if setup.no_local_cache {
             config = config.set("local_cache.max_memory", "0");
@@ -113,7 +126,7 @@ impl Node {
 
     /// The text of TL.INFO; empty if the proxy does not answer.
     pub async fn info(self: &Arc<Self>) -> String {
-        let reply = Connection::new(self.clone()).call(&["TL.INFO"]).await;
+        let reply = Connection::new(self.clone()).call("TL.INFO").await;
         reply.filter(|reply| !reply.is_error()).map(|reply| reply.text()).unwrap_or_default()
     }
 }
