@@ -20,6 +20,9 @@ fi
 heading Tests
 cargo test --locked
 
+heading "A short run under faults"
+cargo test --locked --bench chaos -- chaos --seed 2 --minutes 0.3 --max-staleness 1s
+
 heading "The model of aside maps"
 model/check-aside
 

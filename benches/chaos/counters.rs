@@ -70,7 +70,7 @@ pub async fn run(setup: &Setup, seed: u64, length: Duration) -> bool {
         round.faults.lock().iter().for_each(|(fault, ..)| *struck.entry(*fault).or_default() += 1);
 
         let mut waiter = Connection::new(world.nodes[0].clone());
-        let drained = async || waiter.call(&["TL.WAIT"]).await.is_some_and(|reply| reply == "OK");
+        let drained = async || waiter.call("TL.WAIT").await.is_some_and(|reply| reply == "OK");
         eventually("the queue to drain", drained).await;
         let sql = Sql::connect(&world.postgres_url).await;
         for (id, counter) in (first_id..).zip(counters.into_iter().map(Mutex::into_inner)) {
@@ -119,7 +119,7 @@ async fn count(
             10..300 => &["GET", &key],
             _ => &["INCR", &key],
         };
-        let reply = connection.call(command).await;
+        let reply = connection.call(&command.join(" ")).await;
         let unknown = reply.as_ref().is_none_or(|r| r.raw.starts_with(b"-ERR outcome unknown"));
         let value = reply.filter(|reply| !reply.is_error() && matches!(command[0], "GET" | "INCR"));
         let value = value.map(|reply| reply.optional().map_or(0, |text| text.parse().unwrap()));
