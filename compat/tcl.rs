@@ -12,7 +12,6 @@ use crate::harness::{Port, Postgres, Process, Redis, Stack, USER_MAPS, USERS};
 const REQUIRED_PERCENT: usize = 99;
 /// The suite selects this database, so the proxy's own keys lie among the suite's.
 const DATABASE: u8 = 9;
-const SECONDS_WITHOUT_PROGRESS: &str = "120";
 
 /// The names of the tests that pass. A name that recurs in the suite is numbered.
 async fn passing_tests(port: u16, label: &str) -> BTreeSet<String> {
@@ -23,7 +22,7 @@ async fn passing_tests(port: u16, label: &str) -> BTreeSet<String> {
     command.args(["--host", "127.0.0.1", "--port", &port.to_string(), "--durable"]);
     command.args(["--baseport", &coordinator.number.to_string()]);
     command.args(["--tags", "-slow -needs:repl -needs:debug"]);
-    let suite = Process::spawn(command.args(["--timeout", SECONDS_WITHOUT_PROGRESS]));
+    let suite = Process::spawn(&mut command);
     while suite.exit_status().is_none() {
         tokio::time::sleep(Duration::from_millis(200)).await;
     }

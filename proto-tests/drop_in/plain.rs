@@ -105,6 +105,20 @@ async fn a_resp3_subscriber_reads_rows_between_messages() {
 }
 
 #[tokio::test]
+async fn a_paused_write_holds_up_no_one_else() {
+    let (_stack, proxy, mut admin) = start_with_users().await;
+    admin.call("CLIENT PAUSE 600000 WRITE").await;
+    let mut writer = proxy.send("SET plain x").await;
+    eventually("the write to be held", async || {
+        admin.call("CLIENT LIST").await.text().contains("cmd=set")
+    })
+    .await;
+    proxy.call("GET plain").await.assert_nil();
+    admin.call("CLIENT UNPAUSE").await;
+    assert_eq!(writer.read().await, "OK");
+}
+
+#[tokio::test]
 async fn monitor_shows_other_clients() {
     let (_stack, proxy, mut monitor) = start_with_users().await;
     assert_eq!(monitor.call("MONITOR").await, "OK");

@@ -75,6 +75,15 @@ async fn invalidations_can_be_redirected_in_resp2() {
 }
 
 #[tokio::test]
+async fn an_invalidation_does_not_overtake_the_reply_before_it() {
+    let (_stack, proxy, _) = start_with_users().await;
+    let mut client = tracker(&proxy, "").await;
+    let replies = client.pipeline(&["MULTI", "GET plain", "FLUSHDB", "EXEC"]).await;
+    assert_eq!(replies[3].texts(), ["(nil)", "OK"]);
+    assert_eq!(client.read().await.items[0], "invalidate");
+}
+
+#[tokio::test]
 async fn a_tracker_is_disconnected_with_its_redis_connection() {
     let (mut stack, proxy, _) = start_with_users().await;
     let mut client = tracker(&proxy, "").await;

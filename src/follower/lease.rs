@@ -1,6 +1,7 @@
 //! The follower's hold on the trust record. Every call renews it, and fails once it is deposed.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
@@ -11,7 +12,7 @@ use crate::cache::Cache;
 use crate::cache::record::fingerprints;
 use crate::cache::scripts::{INVALIDATE, MAX_KEYS, RECORD, SUCCEED, SWEEP, new_token};
 use crate::cache::shards::{Shard, Shards};
-use crate::redis::{Call, Script};
+use crate::redis::{Call, Pause, Script};
 use crate::resp::Frame;
 
 /// A call in doubt costs a purge, so the follower waits for Redis far longer than a client would.
@@ -27,6 +28,7 @@ pub struct Deposed;
 
 pub struct Lease {
     pub shards: Shards,
+    pause: Arc<Pause>,
     name: String,
     length: Duration,
     step: String,
@@ -54,6 +56,7 @@ impl Lease {
         let patience = REDIS_PATIENCE.max(cache.endpoint.timeout);
         let shards = Shards::open(&cache.endpoint, &cache.names, patience, None).await?;
         Ok(Self {
+            pause: cache.endpoint.pause.clone(),
             name: name.to_owned(),
             length,
             step: new_token(),
@@ -117,6 +120,7 @@ impl Lease {
 
     /// Looks at the next page of each shard's guards.
     pub async fn sweep(&mut self) -> anyhow::Result<()> {
+        self.pause.sit_out().await;
         let mut cursors = self.sweep_cursors.iter();
         let sweeps = self.shards.run_on_all(|shard| {
             let mut call = shard.call(&SWEEP);
@@ -161,6 +165,7 @@ impl Lease {
     }
 
     async fn send(&mut self, calls: &[Call]) -> anyhow::Result<Vec<Frame>> {
+        self.pause.sit_out().await;
         let mut sending: Vec<_> =
             self.shards.all.iter().zip(calls).map(|(shard, call)| call.run(&shard.link)).collect();
         let mut replies = Vec::new();

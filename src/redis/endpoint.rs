@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::cluster::{Cluster, Node};
 use super::connector::Connector;
-use super::{Link, Login, RedisError};
+use super::{Link, Login, Pause, RedisError};
 use crate::config::{ConfigError, RedisConfig, Topology};
 use crate::net::{Address, Dialer, Stream};
 use crate::resp::Protocol;
@@ -29,6 +29,7 @@ pub struct Endpoint {
     /// The proxy's own login, which no client's command ever uses.
     pub own_login: Login,
     pub timeout: Duration,
+    pub pause: Arc<Pause>,
 }
 
 impl Endpoint {
@@ -59,6 +60,7 @@ impl Endpoint {
             primary: Mutex::new(None),
             sentinel_epoch: Mutex::new(0),
             own_login,
+            pause: Arc::default(),
             timeout: config.timeout,
         })
     }

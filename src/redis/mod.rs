@@ -8,6 +8,7 @@ mod endpoint;
 mod lanes;
 mod link;
 mod login;
+mod pause;
 pub mod rules;
 mod script;
 
@@ -15,6 +16,7 @@ pub use endpoint::{Connection, Endpoint};
 pub use lanes::Lanes;
 pub use link::Link;
 pub use login::Login;
+pub use pause::Pause;
 pub use script::{Call, Script};
 
 #[derive(Clone, Debug, thiserror::Error)]

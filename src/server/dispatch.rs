@@ -25,6 +25,7 @@ impl Client {
             user: rules.as_ref().and_then(|rules| rules.user(&self.login)).cloned(),
             maps_apply: !schema.routes.is_empty() && self.database_in_effect_is_mapped(),
             mapped_database: shared.cache.endpoint.own_login.database,
+            paused: shared.cache.endpoint.pause.is_on(),
             names: shared.cache.names.clone(),
             schema,
             rules,
@@ -111,6 +112,7 @@ impl Client {
                 self.refuse("NOAUTH Authentication required.");
                 return Ok(());
             }
+            Role::Client if info.admin && fits => self.note_pause(context, info, args),
             Role::Multi | Role::Exec | Role::Discard | Role::Watch => {
                 return self.run_transaction_command(context, info, args).await;
             }
@@ -152,18 +154,27 @@ impl Client {
 
     /// Has Redis track the keys that a unit is about to read, by sending it the same reads.
     pub(super) async fn track(&mut self, unit: &Unit) -> Result<(), Hangup> {
-        let cache = self.shared.cache.clone();
         let reads =
             unit.steps.iter().filter(|step| self.tracking && step.reach() == Reach::Nothing);
-        for step in reads.collect::<Vec<_>>() {
-            // A fill after this point would invalidate the very read that caused it.
-            let rows = step.keys.iter().filter(|key| key.map.loads_rows());
-            cache.read(&rows.map(Into::into).collect::<Vec<_>>(), &[]).await;
-            if let Some((own, caching)) = self.own.as_mut().zip(self.caching.as_ref()) {
-                own.send(caching.args().bytes(), Expect::MUTED);
+        let reads: Vec<_> = reads.collect();
+        let Some((last, earlier)) = reads.split_last() else { return Ok(()) };
+        let cache = self.shared.cache.clone();
+        // A fill after this point would invalidate the very read that caused it.
+        let rows = reads.iter().flat_map(|step| &step.keys).filter(|key| key.map.loads_rows());
+        let rows: Vec<_> = rows.map(Into::into).collect();
+        cache.read(&rows, &[]).await;
+        // All in one write, so that no invalidation comes between them and overtakes the reply.
+        if let Some(own) = &mut self.own {
+            let caching = self.caching.as_deref();
+            for command in earlier.iter().flat_map(|step| [caching, Some(&step.command)]).flatten()
+            {
+                own.send(command.args().bytes(), Expect::MUTED);
             }
+            caching.inspect(|command| own.send(command.args().bytes(), Expect::MUTED));
+        }
+        let _ = self.ask_own(last.command.args().bytes()).await?;
+        for step in reads {
             let args = step.command.args();
-            let _ = self.ask_own(args.bytes()).await?;
             for (key, position) in step.keys.iter().zip(step.op.key_positions(args.len())) {
                 cache.track(key, &args[position]);
             }
@@ -203,7 +214,10 @@ impl Client {
             || matches!(info.name.as_str(), "config|set" | "module|load" | "module|loadex");
         let shareable = can_share(info)
             || matches!(info.role, Keys | Scan | DbSize | RandomKey | Inspect | Move | Copy);
-        let on_lane = shareable && !self.pinned && args.bytes().len() <= MAX_SHARED_COMMAND;
+        let on_lane = shareable
+            && !self.pinned
+            && !context.paused
+            && args.bytes().len() <= MAX_SHARED_COMMAND;
         if !on_lane && !changes_rules && !self.polishes(info.role) {
             self.forward_own(args, info.blocking || info.role == Wait).await;
             self.pinned |= self.own.is_some()

@@ -28,6 +28,8 @@ pub struct Context {
     pub mapped_database: u32,
     /// Whether there are maps, and the client is in their database.
     pub maps_apply: bool,
+    /// While Redis is paused, a write would hold up a shared connection.
+    pub paused: bool,
 }
 
 pub enum Fast {
@@ -72,7 +74,7 @@ impl Context {
             });
         }
         let keys = &wanted[known..];
-        if keys.is_empty() && !odd && args.bytes().len() <= MAX_SHARED_COMMAND {
+        if keys.is_empty() && !odd && !self.paused && args.bytes().len() <= MAX_SHARED_COMMAND {
             return Fast::Forward { writes: info.writes };
         }
         let Some(op) =

@@ -8,7 +8,7 @@ use bytes::Bytes;
 
 use super::client::{Client, Hangup};
 use super::mapped::{Context, wrong_arity};
-use super::own::{Expect, Handling};
+use super::own::{Expect, Handling, Own};
 use super::split::{Join, NOT_ATOMIC, Split};
 use crate::mapping::schema::Schema;
 use crate::mapping::unit::{Reach, Step, Unit};
@@ -35,6 +35,8 @@ pub struct Multi {
     pub on_redis: bool,
     /// Whether the commands from here on may run in the mapped database.
     mapped_database: bool,
+    /// The MULTI as the client spelled it, which MONITOR shows.
+    opening: Vec<u8>,
     order: Vec<Queued>,
     steps: Vec<Step>,
     writes_rows: bool,
@@ -42,6 +44,14 @@ pub struct Multi {
     /// A subscription may have several replies, which shifts those of the commands after it.
     subscribes: bool,
     bytes: usize,
+}
+
+impl Multi {
+    fn begin_on(&mut self, own: &mut Own) {
+        if !std::mem::replace(&mut self.on_redis, true) {
+            own.send(&self.opening, Expect::MultiStart);
+        }
+    }
 }
 
 enum Queued {
@@ -84,7 +94,7 @@ impl Client {
             return Ok(());
         }
         match (info.role, self.multi.take()) {
-            (Role::Multi, None) => self.begin_multi(context),
+            (Role::Multi, None) => self.begin_multi(context, args),
             (Role::Watch, None) => return self.watch(context, info, args).await,
             (Role::Exec, Some(multi)) => return self.exec(context, *multi, args).await,
             (Role::Discard, Some(multi)) => {
@@ -110,12 +120,13 @@ impl Client {
         Ok(())
     }
 
-    fn begin_multi(&mut self, context: &Context) {
+    fn begin_multi(&mut self, context: &Context, args: Args) {
         self.multi = Some(Box::new(Multi {
             schema: context.schema.clone(),
             aborted: false,
             on_redis: false,
             mapped_database: self.in_mapped_database(),
+            opening: args.bytes().to_vec(),
             order: Vec::new(),
             steps: Vec::new(),
             writes_rows: false,
@@ -258,21 +269,14 @@ impl Client {
     }
 
     async fn send_queued(&mut self, args: Args<'_>, expect: Expect) -> bool {
-        let started = self.multi.as_ref().is_some_and(|multi| multi.on_redis);
-        match self.open_own().await {
-            Ok(own) => {
-                if !started {
-                    own.send(&resp::command(&["MULTI"]), Expect::MultiStart);
-                }
-                own.send(args.bytes(), expect);
-                self.multi.iter_mut().for_each(|multi| multi.on_redis = true);
-                true
-            }
-            Err(error) => {
-                self.refuse(&error.unsent());
-                false
-            }
+        if let Err(error) = self.open_own().await {
+            self.refuse(&error.unsent());
+            return false;
         }
+        let Some((own, multi)) = self.own.as_mut().zip(self.multi.as_mut()) else { return false };
+        multi.begin_on(own);
+        own.send(args.bytes(), expect);
+        true
     }
 
     /// Ends the transaction and its watches, with nothing run.
@@ -294,9 +298,8 @@ impl Client {
     ) -> Result<(), Hangup> {
         // Redis must rule on its own watches, and a watch that it never got has failed.
         let watch_lost = self.watches.on_redis && self.own.is_none();
-        if let Some(own) = self.own.as_mut().filter(|_| self.watches.on_redis && !multi.on_redis) {
-            own.send(&resp::command(&["MULTI"]), Expect::MultiStart);
-            multi.on_redis = true;
+        if let Some(own) = self.own.as_mut().filter(|_| self.watches.on_redis) {
+            multi.begin_on(own);
         }
         let all_plain = multi.order.iter().all(|queued| matches!(queued, Queued::Plain))
             && self.watches.rows.is_empty();

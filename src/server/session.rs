@@ -119,6 +119,18 @@ impl Client {
         }
     }
 
+    /// Noted before Redis hears of it, so that no write slips onto a shared connection.
+    pub(super) fn note_pause(&self, context: &Context, info: &CommandInfo, args: Args) {
+        let pause = &self.shared.cache.endpoint.pause;
+        let length_ms = args.get(2).and_then(parse_integer).and_then(|ms| u64::try_from(ms).ok());
+        match (info.name.as_str(), length_ms) {
+            _ if context.authorise(info, args).is_err() => {}
+            ("client|pause", Some(length_ms)) => pause.begin(length_ms),
+            ("client|unpause", _) => pause.end(),
+            _ => {}
+        }
+    }
+
     /// Redis disconnects the clients of a deleted user, and a new user may then take its name.
     pub(super) fn check_login(&mut self, context: &Context) -> Result<(), Hangup> {
         if let (Some(accepted_by), Some(rules)) = (&mut self.login_in_doubt, &context.rules)
