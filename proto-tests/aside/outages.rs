@@ -52,7 +52,7 @@ async fn without_redis_a_read_is_nil_and_its_late_set_is_still_dropped() {
     pair.a.redis.cut();
     pair.a.wait_for_info("trusted", "no").await;
     miss(&pair.a, "page:1").await;
-    set(&pair.a, "page:2", "dropped").await;
+    pair.a.call("SET page:2 lost").await.assert_error("Redis");
     pair.a.call("DEL page:1").await.assert_error("Redis");
     pair.a.redis.refuse(false);
     pair.wait_until_trusted().await;

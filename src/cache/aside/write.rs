@@ -94,8 +94,10 @@ impl Cache {
         let verdicts = match self.send_requests(requests).await {
             Ok(Frame::String(verdicts)) => verdicts,
             Ok(reply) => return Ok(Some(copies(&reply, asked).collect())),
-            Err(failure) if marked(b'e') => return Err(failure),
-            // Without Redis the application goes on as with an empty cache.
+            // An older copy may still be there, so only a command that edits nothing can go on.
+            Err(failure) if marked(b'e') || requests.iter().any(|r| !r.edit.is_empty()) => {
+                return Err(failure);
+            }
             Err(_) => {
                 if marked(b'm') {
                     self.aside.note_unrecorded_miss();
