@@ -345,6 +345,9 @@ impl<'a> Strike<'a> {
         let start = self.round.clock.now();
         redis.fail_over(self.key(), || self.round.strike()).await;
         self.note_loss(start, Some(start));
+        if let Topology::Cluster(_) = *redis {
+            self.let_cache_warm().await;
+        }
     }
 
     /// Nothing is lost, so this excuses nothing.
@@ -360,6 +363,19 @@ impl<'a> Strike<'a> {
             cluster.end_move(slot_of(key)).await;
             self.round.strike();
         }
+        self.let_cache_warm().await;
+    }
+
+    /// A change of topology turns the whole cache off, and the next one proves little until it is on.
+    async fn let_cache_warm(&self) {
+        let deadline = self.round.clock.now() + nanoseconds(6 * MAX_STALENESS);
+        sleep_ms(100).await;
+        while self.round.clock.now() < deadline
+            && !self.world.nodes[0].info().await.contains("trusted:yes")
+        {
+            sleep_ms(20).await;
+        }
+        sleep_ms(600).await;
     }
 
     async fn stall_commits(&mut self) {

@@ -1,7 +1,7 @@
 //! What needs a connection of the client's own.
 
-use super::without_maps;
-use crate::harness::eventually;
+use super::{UNUSED, patient, without_maps};
+use crate::harness::{Cluster, eventually};
 
 #[tokio::test]
 async fn a_transaction_runs_on_one_slot() {
@@ -111,4 +111,19 @@ async fn tracking_and_monitor_cover_every_shard() {
         assert_eq!(tracker.read().await.items[1].texts(), [&*key]);
         while !monitor.read().await.text().contains(&format!("\"SET\" \"{key}\"")) {}
     }
+}
+
+#[tokio::test]
+async fn a_cluster_with_a_password_asks_clients_for_it() {
+    let cluster = Cluster::start().await;
+    for node in &cluster.primaries {
+        assert_eq!(node.client().await.call("CONFIG SET requirepass secret").await, "OK");
+    }
+    let config = patient("", &cluster).set("postgres.url", UNUSED);
+    let proxy = config.set("redis.url", cluster.url().replace("//", "//:secret@")).start().await;
+    let mut client = proxy.client().await;
+    client.call("DBSIZE").await.assert_error("NOAUTH");
+    assert!(!client.call("HELLO 3 AUTH default secret SETNAME own").await.is_error());
+    assert_eq!(client.call("MSET a 1 b 2 c 3").await, "OK");
+    assert_eq!(client.call("DBSIZE").await, 3);
 }

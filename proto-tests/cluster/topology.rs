@@ -1,5 +1,7 @@
 //! Slots that move, and primaries that fail.
 
+use std::cell::Cell;
+
 use super::{Site, UNUSED, id, patient, without_maps};
 use crate::harness::{Cluster, eventually, slot_of};
 
@@ -72,6 +74,39 @@ async fn the_slot_of_a_trust_record_may_move_too() {
     for node in &site.cluster.primaries {
         assert_eq!(node.client().await.call("KEYS throughline:*trust").await.items.len(), 1);
     }
+}
+
+#[tokio::test]
+async fn no_command_fails_while_a_node_joins_and_is_drained_again() {
+    let mut site = Site::start().await;
+    let proxy = site.config().start().await;
+    site.cluster.add_primary().await;
+    let ([.., key], done) = (site.names(), Cell::new(false));
+    let traffic = async {
+        let mut client = proxy.client().await;
+        for n in (1i64..).take_while(|_| !done.get()) {
+            let commands =
+                [format!("SET {key} {n}"), format!("GET {key}"), format!("INCR {{{key}}}")];
+            let replies = client.pipeline(&commands).await;
+            assert_eq!(replies[..2], ["OK", &n.to_string()]);
+            assert_eq!(replies[2], n);
+        }
+    };
+    let moves = async {
+        for _ in 0..2 {
+            site.cluster.move_slot(slot_of(&key)).await;
+            let mut owner = site.cluster.client_for(&key).await;
+            eventually("a copy stored by the new owner", async || {
+                owner.call(&format!("DEL {key}")).await;
+                proxy.wait_until_trusted().await;
+                proxy.call(&format!("GET {key}")).await;
+                owner.call(&format!("EXISTS {key}")).await == 1
+            })
+            .await;
+        }
+        done.set(true);
+    };
+    tokio::join!(traffic, moves);
 }
 
 #[tokio::test]

@@ -99,6 +99,14 @@ impl Cluster {
         cluster
     }
 
+    /// Adds a last shard, with no slots yet.
+    pub async fn add_primary(&mut self) {
+        let new = Node::start().await;
+        join_all(self.nodes().map(|node| node.meet(&new))).await;
+        self.primaries.push(new);
+        self.wait_until_all_agree().await;
+    }
+
     fn nodes(&self) -> impl Iterator<Item = &Node> {
         self.primaries.iter().chain(&self.replicas)
     }
@@ -171,12 +179,12 @@ impl Cluster {
         for node in [to, from].into_iter().chain(&self.primaries) {
             node.order(&format!("CLUSTER SETSLOT {slot} NODE {}", to.id)).await;
         }
-        self.owners[slot] = (self.owners[slot] + 1) % SHARDS;
+        self.owners[slot] = (self.owners[slot] + 1) % self.primaries.len();
     }
 
     fn ends_of_move(&self, slot: usize) -> (&Node, &Node) {
         let owner = self.owners[slot];
-        (&self.primaries[owner], &self.primaries[(owner + 1) % SHARDS])
+        (&self.primaries[owner], &self.primaries[(owner + 1) % self.primaries.len()])
     }
 
     /// Returns once the shard's replica has everything written so far.
