@@ -368,7 +368,7 @@ impl<'a> Strike<'a> {
 
     /// A change of topology turns the whole cache off, and the next one proves little until it is on.
     async fn let_cache_warm(&self) {
-        let deadline = self.round.clock.now() + nanoseconds(6 * MAX_STALENESS);
+        let deadline = self.round.clock.now() + nanoseconds(6 * self.world.setup.max_staleness);
         sleep_ms(100).await;
         while self.round.clock.now() < deadline
             && !self.world.nodes[0].info().await.contains("trusted:yes")

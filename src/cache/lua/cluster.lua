@@ -10,7 +10,7 @@ for i = tonumber(table.remove(ARGV)), 1, -1 do
 end
 
 local node = redis
-local redis = { sha1hex = node.sha1hex }
+local redis = setmetatable({}, { __index = node })
 
 -- Taking a key that has gone to another node for a missing one would hide its copy.
 function redis.pcall(command, ...)

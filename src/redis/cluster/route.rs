@@ -38,6 +38,7 @@ impl Route {
             ("script" | "function", "kill") => Self::Everywhere(Merge::AnySuccess),
             ("flushall" | "flushdb" | "save" | "bgsave" | "bgrewriteaof", _)
             | ("script", "load" | "flush")
+            | ("client", "pause" | "unpause")
             | ("function", "load" | "delete" | "flush" | "restore")
             | ("acl", "setuser" | "deluser" | "load" | "save")
             | ("config", "set" | "resetstat" | "rewrite") => Self::Everywhere(Merge::Same),
