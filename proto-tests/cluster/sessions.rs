@@ -120,7 +120,8 @@ async fn a_cluster_with_a_password_asks_clients_for_it() {
         assert_eq!(node.client().await.call("CONFIG SET requirepass secret").await, "OK");
     }
     let config = patient("", &cluster).set("postgres.url", UNUSED);
-    let proxy = config.set("redis.url", cluster.url().replace("//", "//:secret@")).start().await;
+    let proxy =
+        config.set("redis.url", cluster.url().replace("//", "//:secret@")).start_untrusted().await;
     let mut client = proxy.client().await;
     client.call("DBSIZE").await.assert_error("NOAUTH");
     assert!(!client.call("HELLO 3 AUTH default secret SETNAME own").await.is_error());
