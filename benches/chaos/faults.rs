@@ -79,7 +79,7 @@ const WEIGHTS: [(Fault, usize); 22] = [
     (ScriptFlush, 3),
     (RestoreRedis, 2),
     (FailOver, 8),
-    (Reshard, 16),
+    (Reshard, 8),
     (CrashPostgres, 1),
     (StallCommits, 2),
 ];
