@@ -7,7 +7,7 @@ use crate::harness::{Client, Redis, eventually};
 const SESSIONS: &str = "
     SET k v; SELECT 1; GET k; SET name:1 other; GET name:1; SELECT 99; SELECT x; DBSIZE; SELECT
     CLIENT GETNAME; CLIENT SETNAME me; CLIENT GETNAME; SELECT 1; RESET; CLIENT GETNAME; GET k
-    HELLO 4; HELLO x; HELLO 3 AUTH; HELLO 3 NOSUCH; AUTH pw; AUTH a b c; AUTH nobody pw; GET no
+    AUTH nobody pw; HELLO 4; HELLO x; HELLO 3 AUTH; HELLO 3 NOSUCH; AUTH pw; AUTH a b c; GET no
     CLIENT REPLY SKIP; INCR n; INCR n; CLIENT REPLY OFF; INCR n; NOSUCH; CLIENT REPLY ON; INCR n
     CLIENT REPLY NOSUCH; CLIENT REPLY; CLIENT; CLIENT NOSUCH; CLIENT CACHING YES; PING a b
     EXEC; DISCARD; MULTI; MULTI; WATCH k; INCR k; INCR n; EXEC; MULTI; EXEC; MULTI x; UNWATCH
@@ -89,6 +89,7 @@ async fn ordinary_clients_share_connections_after_their_handshake() {
     })
     .await;
     let (client, named) = &mut clients[0];
+    client.call("AUTH nobody pw").await.assert_error("WRONGPASS");
     let about = client.call("CLIENT INFO").await.text();
     assert!(about.contains("resp=3") && about.contains("lib-name=mine") == *named, "{about}");
 }

@@ -45,6 +45,7 @@ const WORDS: &[(&str, &str)] = &[
     ("$seconds", "4000000000|4000000001|4100000000|1|0|-1|x"),
     ("$ms", "4000000000000|4000000000499|4000000000500|1"),
     ("$life", "|||EXAT $seconds|PXAT $ms|KEEPTTL|PERSIST|EX 0|PX"),
+    ("$extend", "|PERSIST|PXAT $ms|KEEPTTL"),
     ("$when", "|||NX|XX|GT|LT"),
     ("$if", "|||NX|XX|GET|nx get|XX GET|NX XX"),
 ];
@@ -54,7 +55,7 @@ const COMMANDS: &str = "
     SUBSTR $s $integer $integer; LCS $s $row; LCS $s $s LEN; EXISTS $any $any; TOUCH $row
     LCS $s $s IDX MINMATCHLEN $integer WITHMATCHLEN; TYPE $any
     SET $s $value $if $life; SET $s $value $if $life; SET $s $value; SETNX $s $value
-    SETEX $s 0 $value; GETSET $s $value; GETDEL $row; GETEX $row $life; APPEND $s $value
+    SETEX $s 0 $value; GETSET $s $value; GETDEL $row; GETEX $row $extend; APPEND $s $value
     SETRANGE $s $offset $value; INCR $s; DECR $s; INCRBY $s $integer; DECRBY $s $integer
     INCRBYFLOAT $s $value; MSET $s $value $s $value; MSETNX $s $value $s $value
     HGET $row $field; HMGET $row $field nosuch $field; HGETALL $row; HKEYS $h; HVALS $h; HLEN $row

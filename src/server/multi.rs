@@ -80,6 +80,9 @@ impl Client {
         // WATCH is checked key by key, here or in Redis.
         let user = context.user.as_ref().filter(|_| info.role != Role::Watch);
         let refusal = match info.arity_fits(args.len()) {
+            true if info.no_multi && self.multi.is_some() => {
+                Some(format!("ERR Command '{}' not allowed inside a transaction", info.name))
+            }
             true => user.and_then(|user| user.check(info, args).err()),
             false => Some(wrong_arity(&info.name)),
         };

@@ -46,6 +46,8 @@ pub struct CommandInfo {
     pub admin: bool,
     /// Whether it runs before AUTH, and whatever the user's rules.
     pub no_auth: bool,
+    /// Whether it is refused inside a MULTI, which that aborts.
+    pub no_multi: bool,
     pub role: Role,
     /// ACL categories, without the `@`.
     pub categories: Vec<String>,
@@ -142,6 +144,7 @@ impl CommandInfo {
             blocking: flag("blocking"),
             admin: flag("admin"),
             no_auth: flag("no_auth"),
+            no_multi: flag("no_multi"),
             role: Role::of(&name),
             categories: categories.map(str::to_ascii_lowercase).collect(),
             stand_in: None,
