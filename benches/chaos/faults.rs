@@ -183,6 +183,11 @@ impl<'a> Strike<'a> {
         sleep_ms(self.rng.u64(..=longest_ms)).await;
     }
 
+    /// In milliseconds. Short holds make many races; on a busy machine only long ones make any.
+    fn longest_hold(&mut self) -> u64 {
+        pick(&mut self.rng, &[25, 25, 250])
+    }
+
     fn note_loss(&self, start: Time, rolled_back_to: Option<Time>) {
         let losses = &mut self.round.conditions.lock().losses;
         losses.push(Loss { during: self.round.clock.since(start), rolled_back_to });
@@ -232,7 +237,8 @@ impl<'a> Strike<'a> {
     }
 
     async fn delay(&mut self, server: Server) {
-        self.link(server).delay(Duration::from_millis(self.rng.u64(1..15)));
+        let longest = self.longest_hold() / 2;
+        self.link(server).delay(Duration::from_millis(self.rng.u64(1..longest)));
         self.linger(400).await;
         self.link(server).delay(Duration::ZERO);
     }
@@ -264,7 +270,8 @@ impl<'a> Strike<'a> {
             let held = self.hold_somewhere(server, reply);
             if is_reached(&held).await {
                 hit = true;
-                self.linger(25).await;
+                let longest = self.longest_hold();
+                self.linger(longest).await;
             }
         }
         hit

@@ -91,7 +91,7 @@ impl Chaos {
             max_staleness: self.max_staleness,
             read_lease: self.read_lease,
             no_local_cache: self.no_local_cache,
-            disabled_rule: None,
+            ..Setup::default()
         };
         let (length, faults) = (self.minutes, faults::mix(self.redis));
         let campaign = Campaign { setup, seed, length, faults, aim: |_| (), shows_progress: true };

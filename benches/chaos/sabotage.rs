@@ -15,6 +15,7 @@ pub struct Rule {
     aim: fn(&mut Plan),
     read_lease: Duration,
     max_staleness: Duration,
+    rejects_late: bool,
 }
 
 const RACES: &[Fault] =
@@ -29,6 +30,12 @@ fn proxy_only(plan: &mut Plan) {
 fn writing(plan: &mut Plan, writes: &'static [Write]) {
     proxy_only(plan);
     plan.writes = writes;
+}
+
+/// Only a miss shows a commit before its `finish`.
+fn evicting(plan: &mut Plan) {
+    writing(plan, &[Write::Set, Write::Evict]);
+    (plan.write_percent, plan.writes_a_second) = (plan.write_percent.max(20), 600);
 }
 
 /// Copies live long enough to be hit.
@@ -50,17 +57,19 @@ const fn race(name: &'static str) -> Rule {
         aim: |plan| writing(plan, &[Write::Set]),
         read_lease: Duration::ZERO,
         max_staleness,
+        rejects_late: false,
     }
 }
 
 const fn leased(name: &'static str) -> Rule {
-    Rule { read_lease: Duration::from_millis(50), ..race(name) }
+    let faults = &[Stall(Redis), Delay(Redis)];
+    Rule { faults, aim: rare_writes, read_lease: Duration::from_millis(300), ..race(name) }
 }
 
 /// `shared-load` is not here: without it, loads are repeated but no reply is wrong.
 pub const RULES: [Rule; 15] = [
-    race("intent"),
-    race("overlap"),
+    Rule { aim: evicting, ..race("intent") },
+    Rule { faults: &[Stall(Postgres), Delay(Postgres)], aim: evicting, ..race("overlap") },
     race("writer-cas"),
     race("reader-cas"),
     Rule { faults: &[StallCommits], aim: |plan| sql_only(plan, true), ..race("visibility") },
@@ -86,7 +95,11 @@ pub const RULES: [Rule; 15] = [
         ..race("redis-identity")
     },
     Rule { aim: proxy_only, ..race("evict-only") },
-    Rule { aim: |plan| writing(plan, &[Write::Rejected]), ..race("store-committed") },
+    Rule {
+        aim: |plan| writing(plan, &[Write::Rejected]),
+        rejects_late: true,
+        ..race("store-committed")
+    },
 ];
 
 impl Rule {
@@ -98,6 +111,7 @@ impl Rule {
                 disabled_rule,
                 read_lease: self.read_lease,
                 max_staleness: self.max_staleness,
+                rejects_late: self.rejects_late,
                 ..base.setup.clone()
             },
             faults: self.faults.to_vec(),

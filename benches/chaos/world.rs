@@ -24,6 +24,8 @@ pub struct Setup {
     pub max_staleness: Duration,
     pub read_lease: Duration,
     pub no_local_cache: bool,
+    /// Invalid writes fail at COMMIT, after Postgres has returned their rows.
+    pub rejects_late: bool,
     pub disabled_rule: Option<&'static str>,
 }
 
@@ -36,6 +38,7 @@ impl Default for Setup {
             max_staleness: Duration::from_millis(500),
             read_lease: Duration::ZERO,
             no_local_cache: false,
+            rejects_late: false,
             disabled_rule: None,
         }
     }
@@ -147,7 +150,16 @@ impl World {
              CREATE TABLE {ALIASED} (LIKE {PLAIN} INCLUDING ALL, alias text UNIQUE);
              ALTER TABLE {ALIASED} REPLICA IDENTITY FULL"
         );
-        postgres.sql().await.execute(&schema).await;
+        let sql = postgres.sql().await;
+        sql.execute(&schema).await;
+        if setup.rejects_late {
+            sql.execute(&format!(
+                "ALTER TABLE {PLAIN} DROP CONSTRAINT {PLAIN}_v_check,
+                     ADD EXCLUDE ((v < 0) WITH =) WHERE (v < 0) INITIALLY DEFERRED;
+                 INSERT INTO {PLAIN} VALUES (-1, -1)"
+            ))
+            .await;
+        }
         let nodes = join_all((0..NODES).map(|_| Node::new(&setup, &redis, &postgres))).await;
         let postgres_url = postgres.url();
         let world =
