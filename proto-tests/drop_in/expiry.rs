@@ -58,6 +58,19 @@ async fn an_expired_row_is_a_missing_key() {
 }
 
 #[tokio::test]
+async fn a_hash_loses_its_deadline_with_its_last_field() {
+    let maps = MAPS.replace(r#"string = "owner""#, r#"hash = ["owner"]"#);
+    let (_stack, _proxy, mut client) = start(SCHEMA, &maps).await;
+    let script = "
+        HSET lease:a owner x => :1
+        EXPIRE lease:a 1000 => :1
+        HDEL lease:a owner => :1
+        HSET lease:a owner y => :1
+        TTL lease:a => :-1";
+    converse(&mut client, script).await;
+}
+
+#[tokio::test]
 async fn a_lock_has_one_holder_and_survives_the_loss_of_redis() {
     let (mut stack, a, _) = start(SCHEMA, MAPS).await;
     let b = stack.proxy(MAPS).start().await;

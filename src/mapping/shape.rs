@@ -85,7 +85,13 @@ impl Map {
         let assigns = !matches!(edit, Edit::Expire(_));
         self.leave_fixed_columns(&mut cells, key, row)?;
         let mut copy_life = None;
+        let outlived_key =
+            |row: &Row| self.row_expiry(row).is_some() && self.value(row, now_ms).is_none();
         match (expiry, self.expires_at) {
+            // The key went with its last field, and a new one does not inherit its deadline.
+            (Expiry::Keep, Some(field)) if row.is_some_and(outlived_key) => {
+                cells.push((field, None))
+            }
             (Expiry::Keep, _) => {}
             (Expiry::Never, Some(field)) => cells.push((field, None)),
             (Expiry::At(at), Some(field)) => cells.push((field, Some(at.to_string().into()))),
