@@ -116,7 +116,10 @@ impl Chaos {
                     "{}",
                     weakness.map_or("No violation.".into(), |why| format!("NOT A PASS: {why}."))
                 );
-                weakness.is_none() && counters::run(&campaign.setup, seed, length / 4).await
+                // A Cluster takes no write-behind maps.
+                let is_done = self.redis == Shape::Cluster;
+                weakness.is_none()
+                    && (is_done || counters::run(&campaign.setup, seed, length / 4).await)
             }
         }
     }
