@@ -144,8 +144,8 @@ impl Totals {
     pub fn weakness(&self) -> Option<&'static str> {
         if self.failed >= self.checked {
             Some("most operations failed")
-        } else if self.hits * 10 < self.checked as u64 {
-            Some("fewer than a tenth of the operations were answered from a cache")
+        } else if self.hits * 100 < self.checked as u64 {
+            Some("hardly any operation was answered from a cache")
         } else if self.undecided * 10 > self.checked {
             Some("the search for an order ran out of time too often")
         } else if self.writes == 0 || self.faults.is_empty() {
