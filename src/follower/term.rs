@@ -130,7 +130,11 @@ impl<'a> Term<'a> {
     }
 
     async fn follow_schema(&mut self) -> anyhow::Result<()> {
-        self.schema = self.cache.schema();
+        let before = std::mem::replace(&mut self.schema, self.cache.schema());
+        // Writers that did not know of a trigger have stored rows of any table as if it had not run.
+        if !Arc::ptr_eq(&before, &self.schema) && self.schema.gained_side_effects_since(&before) {
+            self.vouching.withdraw(self.lease, |_| true).await?;
+        }
         self.decoder.use_schema(&self.schema);
         self.vouching.advance(self.cache, self.lease, &self.schema).await
     }

@@ -72,6 +72,16 @@ impl Schema {
         relations
     }
 
+    /// Whether a written table has got its first trigger or cascade.
+    pub fn gained_side_effects_since(&self, before: &Self) -> bool {
+        let effects = |relation: &Relation| (relation.table.has_triggers, relation.table.cascades);
+        let before = before.relations();
+        self.relations().into_iter().filter(|now| now.written).any(|now| {
+            let was = before.iter().find(|was| was.table.oid == now.table.oid);
+            was.is_some_and(|was| effects(was) < effects(now))
+        })
+    }
+
     /// The key of `map` for these placeholder values, unless an earlier map has that key.
     pub fn render(&self, map: &Arc<Map>, values: &[impl AsRef<[u8]>]) -> Option<Key> {
         let name = map.pattern.render(values)?;

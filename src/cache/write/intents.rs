@@ -193,8 +193,10 @@ impl Finish<'_> {
         let awaited: Vec<_> =
             keys.iter().map(|&(nth, _)| b'0' + u8::from(followed && written(nth))).collect();
         call.arg(token).arg(epoch.map_or("", |epoch| &epoch.id)).arg(awaited);
+        // A map that is not vouched for may have a new trigger, which can change any of the rows.
+        let all = &self.intents.keys;
+        let trusted = epoch.is_some_and(|epoch| all.iter().all(|key| epoch.vouches_for(&key.map)));
         for &(nth, key) in keys {
-            let trusted = epoch.is_some_and(|epoch| epoch.vouches_for(&key.map));
             let copy = copies.get(nth).and_then(Option::as_ref).filter(|_| trusted);
             let copy =
                 copy.zip(begun_at_ms.get(nth)).map(|(NewCopy { value, life, .. }, begun)| Copy {
