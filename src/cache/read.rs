@@ -56,14 +56,14 @@ impl Cache {
                     .await
                     .into_iter();
         }
-        let answer = |(key, hit): (&Wanted, Option<Arc<Entry>>)| match hit {
-            Some(entry) => {
-                key.map.stats.local_hits.add(1);
-                Some(Ok(entry))
-            }
-            None => fetched.next(),
-        };
-        keys.iter().zip(hits).filter_map(answer).collect()
+        let mut rest = &hits[..];
+        for alike in keys.chunk_by(|a, b| Arc::ptr_eq(a.map, b.map)) {
+            let found = rest.split_off(..alike.len()).unwrap_or_default();
+            alike[0].map.stats.local_hits.add(found.iter().flatten().count() as u64);
+        }
+        let mut reads = Vec::with_capacity(keys.len());
+        reads.extend(hits.into_iter().filter_map(|hit| hit.map(Ok).or_else(|| fetched.next())));
+        reads
     }
 
     pub(super) async fn fetch_once_each(

@@ -27,9 +27,10 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let config = args.config.load()?;
     telemetry::init_logs(&config.log);
     net::raise_open_file_limit();
-    // This count respects a container's CPU limit.
+    // This count respects a container's CPU limit. One core is left to the kernel's network work and
+    // to the application: on two, a second thread makes the proxy slower.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let runtime = match config.threads.unwrap_or(cores) {
+    let runtime = match config.threads.unwrap_or((cores - 1).max(1)) {
         1 => Builder::new_current_thread().enable_all().build(),
         threads => Builder::new_multi_thread().worker_threads(threads).enable_all().build(),
     }?;

@@ -158,6 +158,7 @@ impl Client {
         let mut run = Run::default();
         let last = requests.len().min(first + self.window);
         run.reads.reserve(last - first);
+        run.wanted.reserve(last - first);
         let mut read_only = 0;
         for nth in first..last {
             if read_only == MAX_READ_WINDOW {
