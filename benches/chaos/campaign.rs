@@ -146,8 +146,9 @@ impl Totals {
             Some("most operations failed")
         } else if self.hits * 100 < self.checked as u64 {
             Some("hardly any operation was answered from a cache")
-        } else if self.undecided * 10 > self.checked {
-            Some("the search for an order ran out of time too often")
+        } else if self.undecided > 0 {
+            // An illegal history needs the whole search, so it is the likeliest to run out of time.
+            Some("the search for an order ran out of time")
         } else if self.writes == 0 || self.faults.is_empty() {
             Some("no write or no fault took place")
         } else {

@@ -38,6 +38,12 @@ fn evicting(plan: &mut Plan) {
     (plan.write_percent, plan.writes_a_second) = (plan.write_percent.max(20), 600);
 }
 
+/// No eviction clears a wrong copy, and the map that is never stored shows the newer commit.
+fn overlapping(plan: &mut Plan) {
+    writing(plan, &[Write::Set]);
+    (plan.write_percent, plan.writes_a_second) = (plan.write_percent.max(20), 600);
+}
+
 /// Copies live long enough to be hit.
 fn rare_writes(plan: &mut Plan) {
     writing(plan, &[Write::Set]);
@@ -69,7 +75,7 @@ const fn leased(name: &'static str) -> Rule {
 /// `shared-load` is not here: without it, loads are repeated but no reply is wrong.
 pub const RULES: [Rule; 15] = [
     Rule { aim: evicting, ..race("intent") },
-    Rule { faults: &[Stall(Postgres), Delay(Postgres)], aim: evicting, ..race("overlap") },
+    Rule { aim: overlapping, ..race("overlap") },
     race("writer-cas"),
     race("reader-cas"),
     Rule { faults: &[StallCommits], aim: |plan| sql_only(plan, true), ..race("visibility") },
