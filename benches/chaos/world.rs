@@ -154,9 +154,9 @@ impl World {
         sql.execute(&schema).await;
         if setup.rejects_late {
             sql.execute(&format!(
-                "ALTER TABLE {PLAIN} DROP CONSTRAINT {PLAIN}_v_check,
+                "ALTER TABLE {ALIASED} DROP CONSTRAINT {PLAIN}_v_check,
                      ADD EXCLUDE ((v < 0) WITH =) WHERE (v < 0) INITIALLY DEFERRED;
-                 INSERT INTO {PLAIN} VALUES (-1, -1)"
+                 INSERT INTO {ALIASED} VALUES (-1, -1)"
             ))
             .await;
         }

@@ -100,7 +100,9 @@ async fn a_write_under_way_when_its_slot_moves_holds_back_trust() {
     commit.reached().await;
 
     site.cluster.move_slot(slot_of(&key)).await;
-    reader.wait_for_log("waits for running transactions").await;
+    // Either may win the election that follows.
+    let waits = async || (reader.log() + &writer.log()).contains("waits for running transactions");
+    crate::harness::eventually("a follower that waits for the write", waits).await;
     assert_eq!(reader.call(&format!("GET {key}")).await, "old");
     site.cluster.client_for(&key).await.call(&format!("GET {key}")).await.assert_nil();
     commit.release();

@@ -1,7 +1,9 @@
 //! What the proxy needs from Postgres and Redis at the start, and what it leaves behind.
 
 use super::wait_for_slots;
-use crate::harness::{Finished, Postgres, Redis, Stack, USER_MAPS, USERS, eventually};
+use crate::harness::{
+    Direction, Finished, Postgres, Redis, Relay, Stack, USER_MAPS, USERS, eventually,
+};
 use crate::pair::{catch_up, copy_of, warm};
 use crate::rows::read_through;
 
@@ -232,4 +234,28 @@ async fn without_a_free_slot_reads_go_to_postgres_until_there_is_one() {
     assert_eq!(copy_of(&stack, "name:1").await, None);
     stack.sql.execute("SELECT pg_drop_replication_slot('taken')").await;
     warm(&stack, &proxy, "name:1", "ada").await;
+}
+
+#[tokio::test]
+async fn a_proxy_starts_beside_another_even_if_the_ownership_record_was_just_evicted() {
+    let stack = Stack::start(USERS).await;
+    let running = stack.proxy(USER_MAPS).start().await;
+    assert_eq!(running.call("GET name:1").await, "ada");
+    running.freeze();
+    let mut redis = stack.redis.client().await;
+    assert_eq!(redis.call("DEL throughline:owned").await, 1);
+    let relay = Relay::to(stack.redis.address()).await;
+    let scan = relay.hold(Direction::ToServer, "SCAN");
+    let starting = stack.proxy(USER_MAPS).redis_via(&relay).spawn();
+    scan.reached().await;
+    let first_look = relay.hold_script("status");
+    scan.release();
+    first_look.reached().await;
+    let its_answer = relay.hold(Direction::ToClient, "master");
+    first_look.release();
+    its_answer.reached().await;
+    running.thaw();
+    eventually("the claim", async || redis.call("EXISTS throughline:owned").await == 1).await;
+    its_answer.release();
+    starting.wait_for_log("listening").await;
 }

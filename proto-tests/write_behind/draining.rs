@@ -83,8 +83,11 @@ async fn a_rejected_write_is_kept_and_holds_up_no_other() {
     assert_eq!(proxy.call("MGET visits:1 visits:2 visits:3").await.texts(), ["1", "0", "1"]);
     proxy.call("HGET user:3 email").await.assert_nil();
     let kept = stack.redis.client().await.call(&format!("HGETALL {REJECTED}")).await.pairs();
-    assert_eq!(kept.keys().collect::<Vec<_>>(), ["user:3 email", "visits:2 visits"]);
-    let record: serde_json::Value = serde_json::from_str(&kept["visits:2 visits"]).unwrap();
+    assert_eq!(
+        kept.keys().map(|field| field.split(' ').next().unwrap()).collect::<Vec<_>>(),
+        ["user:3", "visits:2"]
+    );
+    let record: serde_json::Value = serde_json::from_str(kept.values().last().unwrap()).unwrap();
     assert_eq!(record["set"]["visits"], "-1");
     assert!(record["error"].as_str().unwrap().contains("users_visits_check"));
     proxy.wait_for_info("rejected_writes", "2").await;
@@ -177,4 +180,35 @@ async fn a_backlog_of_many_pages_drains_past_rows_that_are_locked() {
     assert!(proxy.terminate().await.success());
     assert_eq!(stack.sql.value("SELECT sum(visits) FROM users").await, "2500");
     assert_eq!(stack.redis.client().await.call(&format!("HLEN {PENDING}")).await, 0);
+}
+
+#[tokio::test]
+async fn a_write_that_needs_one_that_is_held_up_is_not_rejected() {
+    let stack = Stack::start(USERS).await;
+    let proxy = stack.proxy(MAPS).start().await;
+    let locker = stack.postgres.sql().await;
+    locker.execute("BEGIN; SELECT FROM users WHERE id = 1 FOR UPDATE").await;
+    let writes = ["HSET user:1 email new@example.com", "HSET user:2 email ada@example.com"];
+    proxy.client().await.pipeline(&writes).await;
+    proxy.wait_for_log("write-behind is held up").await;
+    drop(locker);
+    assert_eq!(proxy.call("TL.WAIT").await, "OK");
+    assert_eq!(stack.sql.value("SELECT email FROM users WHERE id = 2").await, "ada@example.com");
+}
+
+#[tokio::test]
+async fn bad_syntax_and_ignored_inserts_are_rejected_and_each_is_kept() {
+    let stack = Stack::start(
+        "CREATE TABLE notes (id int PRIMARY KEY, words tsvector); INSERT INTO notes VALUES (1, 'a');
+         CREATE FUNCTION skip() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
+         CREATE TRIGGER skip BEFORE INSERT ON notes FOR EACH ROW EXECUTE FUNCTION skip()",
+    )
+    .await;
+    let map = "[[map]]\nkey = 'note:<id>'\ntable = 'notes'\nmode = 'write-behind'\n\
+               string = 'words'\non_del = 'evict'";
+    let proxy = stack.proxy(map).start().await;
+    for write in ["SET note:1 'open", "SET note:2 b", "SET note:2 c"] {
+        assert_eq!(proxy.client().await.pipeline(&[write, "TL.WAIT"]).await[1], "OK");
+    }
+    assert_eq!(stack.redis.client().await.call(&format!("HLEN {REJECTED}")).await, 3);
 }

@@ -54,7 +54,8 @@ impl Cache {
             loop {
                 let layout = cluster.survey().await?;
                 self.trust.reread();
-                shards = self.trust.links()?.shards.lenient(&self.names, layout);
+                let current = self.trust.links()?.shards.lenient(&self.names, layout);
+                std::mem::replace(&mut shards, current).dismiss_those_not_in(&shards).await;
                 result = dropping.run(&shards).await;
                 if result.is_ok() || Instant::now() > deadline {
                     break;

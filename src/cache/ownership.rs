@@ -3,6 +3,7 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::future::join_all;
@@ -18,6 +19,8 @@ use crate::redis::RedisError;
 use crate::resp::{self, Frame};
 
 const START: Bytes = Bytes::from_static(b"0");
+
+const RECLAIM_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Walks the keys of some maps, a page at a time, so that Redis serves others in between.
 pub struct KeyScan {
@@ -144,9 +147,16 @@ impl Cache {
             }
         }
         // A proxy that started beside this one may have claimed the pattern and stored since.
-        recorded = Record::read(shards).await?.owned;
-        found.retain(|(_, map)| !recorded.contains(&map.pattern.signature()));
-
+        // And if Redis has evicted the whole record, the proxies that are running soon put it back.
+        let deadline = Instant::now() + RECLAIM_PATIENCE;
+        while !found.is_empty() {
+            recorded = Record::read(shards).await?.owned;
+            found.retain(|(_, map)| !recorded.contains(&map.pattern.signature()));
+            if !recorded.is_empty() || Instant::now() > deadline {
+                break;
+            }
+            tokio::time::sleep(RECLAIM_PATIENCE / 200).await;
+        }
         Ok(found)
     }
 

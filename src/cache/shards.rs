@@ -164,6 +164,17 @@ impl Shards {
         Ok(())
     }
 
+    /// A demoted primary still answers barriers, so proxies that listen to it are told to stop
+    /// before anything is written to its successor.
+    pub async fn dismiss_those_not_in(&self, current: &Self) {
+        let has_left = |shard: &&Shard| {
+            shard.node.as_ref().is_some_and(|node| current.position(node).is_none())
+        };
+        for Shard { link, names, .. } in self.all.iter().filter(has_left).collect::<Vec<_>>() {
+            let _ = link.call(&["PUBLISH", &names.channel, "E"]).await;
+        }
+    }
+
     /// How many proxies are listening.
     pub async fn count_proxies(&self) -> Result<i64, RedisError> {
         let Shard { link, names, .. } = self.home();

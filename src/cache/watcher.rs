@@ -78,7 +78,11 @@ impl Watcher {
         let previous = cache.trust.links.load_full();
         let links =
             Links::open(&cache.endpoint, &cache.names, lease, previous.as_deref(), on_notice);
-        Ok(Arc::new(links.await?))
+        let links = links.await?;
+        if let Some(previous) = &previous {
+            previous.shards.dismiss_those_not_in(&links.shards).await;
+        }
+        Ok(Arc::new(links))
     }
 
     /// Returns why the connections were lost.

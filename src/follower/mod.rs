@@ -28,6 +28,7 @@ use crate::cache::scripts::new_token;
 use crate::config::Source;
 use crate::postgres::publication;
 use crate::resp::Frame;
+use crate::sabotage;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -164,7 +165,9 @@ impl Follower {
             if let Ok(stream) =
                 tokio::time::timeout(self.cache.heartbeat_interval(), &mut open).await
             {
-                return Ok((Some(stream?), HashSet::new()));
+                let believed =
+                    record.fingerprints.iter().filter(|_| !sabotage::holds("redis-identity"));
+                return Ok((Some(stream?), believed.copied().collect()));
             }
             report_obstacle(
                 &self.cache,

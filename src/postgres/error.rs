@@ -46,7 +46,21 @@ impl DbError {
     /// missing privilege.
     pub fn is_about_the_row(&self, table_has_policies: bool) -> bool {
         let of_the_server = ["0A", "25", "28", "3D", "3F", "42", "53", "55", "57", "58", "XX"];
-        !self.in_class(&of_the_server) || table_has_policies && self.message.contains("row-level")
+        // Some types report bad input as a syntax error or an internal one.
+        let of_the_input = ["42601", "XX000"];
+        !self.in_class(&of_the_server)
+            || self.in_class(&of_the_input)
+            || table_has_policies && self.message.contains("row-level")
+    }
+
+    /// A unique or foreign key, or an exclusion, which a write to another row could satisfy.
+    pub fn depends_on_other_rows(&self) -> bool {
+        self.in_class(&["23503", "23505", "23P01"])
+    }
+
+    /// Postgres ran an INSERT and returned no row: another came first, or a trigger ignored it.
+    pub fn is_lost_insert(&self) -> bool {
+        self.kind == ErrorKind::Conflict && self.code.is_none()
     }
 
     /// The statement names something that is no longer there, or no longer of its type.

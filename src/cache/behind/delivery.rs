@@ -128,7 +128,10 @@ impl<'a> Delivery<'a> {
 
     async fn lock(&mut self) -> Result<(), Setback> {
         let (cache, mut round) = (self.cache, Round::default());
-        round.push(cache.database.begin("ISOLATION LEVEL READ COMMITTED", LOCK_TIMEOUT));
+        // Postgres must give up first: only its verdict lets a slow row be told from a dead server.
+        let patience = (cache.database.timeout / 2).as_millis().max(1);
+        let limits = format!("{LOCK_TIMEOUT}; SET LOCAL statement_timeout = {patience}");
+        round.push(cache.database.begin("ISOLATION LEVEL READ COMMITTED", &limits));
         round.push(Statement::new(
             format!("SELECT pg_try_advisory_xact_lock({LOCK_SPACE}, hashtext($1[1]))"),
             vec![Param::one(&cache.names.channel)],
@@ -197,7 +200,9 @@ impl<'a> Delivery<'a> {
         drop(session);
         let rejection = match committed {
             Ok(()) => None,
-            Err(Setback::Rows(error)) if may_reject && error.kind == ErrorKind::Rejected => {
+            Err(Setback::Rows(error))
+                if may_reject && (error.kind == ErrorKind::Rejected || error.is_lost_insert()) =>
+            {
                 Some(error)
             }
             // A COMMIT may be in doubt. Only the intents keep other maps' old values out.
@@ -252,9 +257,9 @@ async fn settle(
     Ok(())
 }
 
-/// A field and a value for the hash of rejected writes. Values are absolute, so a later rejection
-/// of the same columns may replace this one.
-fn describe(Taken { key, pending, .. }: &Taken, error: &DbError) -> (String, String) {
+/// A field and a value for the hash of rejected writes. The stamp keeps apart the rejections of a
+/// key, and is the same if this one is settled twice.
+fn describe(Taken { key, pending, stamps, .. }: &Taken, error: &DbError) -> (String, String) {
     let relation = &key.map.lookup.relation;
     let cell = |(field, cell): (usize, Option<Bytes>)| {
         let column = relation.column_of(field);
@@ -270,7 +275,7 @@ fn describe(Taken { key, pending, .. }: &Taken, error: &DbError) -> (String, Str
         pending.assignments().into_iter().flatten().map(cell).collect();
     set.sort_keys();
     let name = String::from_utf8_lossy(&key.name);
-    let field = set.keys().fold(name.to_string(), |field, column| field + " " + column);
+    let field = format!("{name} {}", stamps[..STAMPS / 2].escape_ascii());
     let record = serde_json::json!({
         "key": name,
         "table": relation.table.sql_name,

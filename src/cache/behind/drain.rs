@@ -34,6 +34,14 @@ struct Group {
     keys: Vec<Key>,
     /// A write is rejected only at a second try, after the rest: it may have needed one of those.
     last_try: bool,
+    /// Whether a write that is held up could yet make this one valid.
+    depends_on_others: bool,
+}
+
+impl Group {
+    fn new(keys: Vec<Key>) -> Self {
+        Self { keys, last_try: false, depends_on_others: false }
+    }
 }
 
 impl Drainer {
@@ -83,7 +91,7 @@ impl Drainer {
             if keys.len() < names.len() {
                 self.complain("this proxy has no usable write-behind map for some pending keys");
             }
-            left_behind += names.len() - self.deliver(&schema, keys).await?;
+            left_behind += names.len() - self.deliver(&schema, keys, left_behind > 0).await?;
             self.page_size = MAX_PAGE.min(self.page_size * 2);
         }
     }
@@ -96,16 +104,24 @@ impl Drainer {
         Ok(names.items().iter().filter_map(Frame::bytes).cloned().collect())
     }
 
-    /// Returns how many of the keys were settled.
-    async fn deliver(&mut self, schema: &Schema, keys: Vec<Key>) -> Result<usize, Failure> {
+    /// Returns how many of the keys were settled. `held_up` says that earlier ones were not.
+    async fn deliver(
+        &mut self,
+        schema: &Schema,
+        keys: Vec<Key>,
+        mut held_up: bool,
+    ) -> Result<usize, Failure> {
         let cache = self.cache.clone();
         let (mut settled, mut conflicts) = (0, 0);
         // The next one is last.
-        let mut groups = vec![Group { keys, last_try: false }];
-        while let Some(Group { mut keys, last_try }) = groups.pop() {
-            let (error, in_rows) = match Delivery::attempt(&cache, schema, &keys, last_try).await {
+        let mut groups = vec![Group::new(keys)];
+        while let Some(Group { mut keys, last_try, depends_on_others }) = groups.pop() {
+            let may_reject = last_try && !(held_up && depends_on_others);
+            let (error, in_rows) = match Delivery::attempt(&cache, schema, &keys, may_reject).await
+            {
                 Ok(count) => {
                     settled += count;
+                    held_up |= count < keys.len();
                     continue;
                 }
                 Err(Setback::Busy) => break,
@@ -126,10 +142,15 @@ impl Drainer {
                 false => keys.extract_if(.., |key| Some(table_of(key)) != first_table).collect(),
             };
             if !later.is_empty() {
-                groups.extend([later, keys].map(|keys| Group { keys, last_try: false }));
-            } else if in_rows && !conflict && !last_try {
-                groups.insert(0, Group { keys, last_try: true });
+                groups.extend([later, keys].map(Group::new));
+            } else if in_rows
+                && (!conflict || error.is_lost_insert() && keys.len() == 1)
+                && !last_try
+            {
+                let depends_on_others = error.depends_on_other_rows();
+                groups.insert(0, Group { keys, last_try: true, depends_on_others });
             } else {
+                held_up = true;
                 self.complain(cache.failure(error).0.trim_start_matches("ERR "));
             }
         }

@@ -69,7 +69,12 @@ impl Redirect {
     pub fn parse(reply: &[u8]) -> Option<Self> {
         let mut words = str::from_utf8(reply.strip_prefix(b"-")?).ok()?.split_whitespace();
         let asking = match words.next()? {
-            "TRYAGAIN" => return Some(Self::Later),
+            // A script's own error may start the same way, and the script has run.
+            "TRYAGAIN" => {
+                return reply
+                    .starts_with(b"-TRYAGAIN Multiple keys request")
+                    .then_some(Self::Later);
+            }
             "MOVED" => false,
             "ASK" => true,
             _ => return None,

@@ -1,5 +1,7 @@
 //! Runs one client's commands across the nodes, in order.
 
+use std::collections::hash_map::{Entry, HashMap};
+
 use bytes::Bytes;
 
 use super::merge::{self, Merge, error};
@@ -22,21 +24,28 @@ struct Step<'a> {
 }
 
 impl Step<'_> {
-    /// Whether the two may be under way at once. Nodes do not wait for each other, and a command
-    /// that is redirected falls behind, so only the same key keeps a write in its place.
-    fn overlaps(&self, next: &Self) -> bool {
-        let (Some(one), Some(other), Route::One(_), Route::One(_)) =
-            (self.info, next.info, &self.route, &next.route)
-        else {
-            return false;
-        };
-        let same_key = || {
-            let keys = route::keys(one, self.args);
-            keys.len() == 1 && keys == route::keys(other, next.args)
-        };
-        let is_plain = |info: &CommandInfo| info.role == Role::Plain && !info.blocking;
-        is_plain(one) && is_plain(other) && (one.read_only && other.read_only || same_key())
+    /// Whether it may be under way together with others.
+    fn is_plain(&self) -> bool {
+        let plain = |info: &CommandInfo| info.role == Role::Plain && !info.blocking;
+        matches!(self.route, Route::One(_)) && self.info.is_some_and(plain)
     }
+
+    fn only_key(&self) -> Option<&[u8]> {
+        match route::keys(self.info?, self.args)[..] {
+            [key] => Some(key),
+            _ => None,
+        }
+    }
+}
+
+/// How many of the first steps may be under way at once. Nodes do not wait for each other, and a
+/// command that is redirected falls behind, so they must all read, or all be on one key.
+fn wave_length(steps: &[Step]) -> usize {
+    let plain = || steps.iter().take_while(|step| step.is_plain());
+    let reads = plain().take_while(|step| step.info.is_some_and(|info| info.read_only)).count();
+    let key = steps.first().and_then(Step::only_key);
+    let on_one_key = plain().take_while(|step| key.is_some() && step.only_key() == key).count();
+    reads.max(on_one_key).max(1)
 }
 
 impl Pool {
@@ -47,7 +56,8 @@ impl Pool {
             let info = table.find(args).map(|info| &**info);
             steps.push(Step { args, info, route: Route::of(info, args) });
         }
-        for wave in steps.chunk_by(Step::overlaps).collect::<Vec<_>>() {
+        let mut rest = &steps[..];
+        while let Some(wave) = rest.split_off(..wave_length(rest)) {
             if let [step] = wave {
                 let reply = self.run_alone(step).await.unwrap_or_else(|e| error(&e.unsent()));
                 let name = step.info.map_or("", |info| &info.name);
@@ -71,9 +81,14 @@ impl Pool {
         commands: &[(Option<usize>, &[u8])],
         only_reads: bool,
     ) -> Vec<Bytes> {
-        let mut sent = Vec::with_capacity(commands.len());
+        let (mut sent, mut links) = (Vec::with_capacity(commands.len()), HashMap::new());
         for &(slot, command) in commands {
-            sent.push(self.send(&self.link_for(slot).await, false, &[command]));
+            // A new layout in mid-wave would let a command reach the new owner before an earlier one.
+            let link = match links.entry(slot) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(place) => place.insert(self.link_for(slot).await),
+            };
+            sent.push(self.send(link, false, &[command]));
         }
         let (mut replies, mut moved) = (Vec::with_capacity(commands.len()), Vec::new());
         for (sent, &(slot, command)) in sent.into_iter().zip(commands) {
@@ -101,7 +116,10 @@ impl Pool {
             Route::One(slot) => {
                 let reply =
                     self.run_errand(Errand { slot: *slot, commands: &[args.bytes()] }).await;
-                match reply.starts_with(b"-NOSCRIPT").then(|| self.spell_out(name, *args)).flatten()
+                match reply
+                    .starts_with(b"-NOSCRIPT No matching script")
+                    .then(|| self.spell_out(name, *args))
+                    .flatten()
                 {
                     Some(eval) => self.run_errand(Errand { slot: *slot, commands: &[&eval] }).await,
                     None => reply,
