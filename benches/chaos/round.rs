@@ -187,6 +187,8 @@ async fn stale_copies(
         world.wait_until_trusted().await;
         proxies.extend(world.nodes.iter().cloned().map(Connection::new));
         (proxies[0].call("TL.WAIT").await? == "OK").then_some(())?;
+        // TL.WAIT may end in a withdrawal, and Redis keeps the copies that nobody uses until the purge.
+        world.wait_until_trusted().await;
     } else {
         tokio::time::sleep(2 * crate::strategies::SECOND_DELETE_AFTER).await;
     }
