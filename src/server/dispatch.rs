@@ -212,8 +212,8 @@ impl Client {
         }
         let changes_rules = info.role == Acl
             || matches!(info.name.as_str(), "config|set" | "module|load" | "module|loadex");
-        let shareable = can_share(info)
-            || matches!(info.role, Keys | Scan | DbSize | RandomKey | Inspect | Move | Copy);
+        let shareable =
+            can_share(info) || matches!(info.role, Keys | Scan | DbSize | RandomKey | Move | Copy);
         let on_lane = shareable
             && !self.pinned
             && !context.paused

@@ -116,19 +116,11 @@ impl<'a> Transaction<'a> {
         }
         let Transaction { session, draft, intents, .. } = transaction;
         drop(session);
-        let committed = std::time::Instant::now();
         match &outcome {
             // Only the intents keep the old value out now, until they expire.
             Err(Setback::Unknown(_)) => {}
             Err(_) if sabotage::holds("store-committed") => intents.finish(&[]).await,
             _ => intents.finish(&draft.copies()).await,
-        }
-        // A row that was only read may be newer than what a leased read elsewhere can still return.
-        let reads = |unit: &Unit| {
-            !unit.watched.is_empty() || unit.steps.iter().any(|s| s.reach() < Reach::Row)
-        };
-        if jobs.iter().flat_map(Job::current).any(reads) {
-            cache.outlast_read_leases(committed).await;
         }
         outcome
     }

@@ -38,8 +38,6 @@ pub enum Role {
     SwapDb,
     Move,
     Copy,
-    /// Describes how Redis stores a key.
-    Inspect,
 }
 
 impl Role {
@@ -80,7 +78,6 @@ impl Role {
             ("swapdb", _) => Self::SwapDb,
             ("move", _) => Self::Move,
             ("copy", _) => Self::Copy,
-            ("object", _) | ("memory", "usage") => Self::Inspect,
             _ => Self::Plain,
         }
     }
