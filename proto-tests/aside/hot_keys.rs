@@ -47,18 +47,21 @@ async fn an_abandoned_miss_is_written_off_when_no_two_values_are_equal() {
 async fn a_miss_waits_for_another_clients_set() {
     let pair = start(LONG).await;
     let mut id = 0;
-    eventually("a miss that waits", async || {
-        id += 1;
-        let key = &format!("page:{id}");
-        miss(&pair.a, key).await;
-        let looked = pair.b.redis.hold_reply_to(GET_SCRIPT);
-        let mut waiter = pair.b.send(&format!("GET {key}")).await;
-        looked.reached().await;
-        set(&pair.a, key, "filled").await;
-        looked.release();
-        waiter.read().await.optional().is_some()
-    })
-    .await;
+    for read in ["GET KEY", "GETEX KEY EX 900"] {
+        eventually("a miss that waits", async || {
+            id += 1;
+            let key = &format!("page:{id}");
+            let read = &read.replace("KEY", key);
+            pair.a.call(read).await.assert_nil();
+            let looked = pair.b.redis.hold_reply_to(GET_SCRIPT);
+            let mut waiter = pair.b.send(read).await;
+            looked.reached().await;
+            set(&pair.a, key, "filled").await;
+            looked.release();
+            waiter.read().await.optional().is_some()
+        })
+        .await;
+    }
 }
 
 #[tokio::test]

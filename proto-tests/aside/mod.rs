@@ -3,6 +3,7 @@
 mod commands;
 mod evictions;
 mod hot_keys;
+mod idling;
 mod outages;
 mod races;
 

@@ -148,6 +148,7 @@ impl Cache {
         tokio::spawn(watcher::Watcher::run(self.clone()));
         tokio::spawn(self.clone().keep_bound());
         tokio::spawn(self.clone().note_first_use());
+        tokio::spawn(self.clone().send_renewals());
         tokio::spawn(write::Queue::dispatch(self.clone()));
         tokio::spawn(behind::Drainer::run(self.clone()));
         tokio::spawn(tracking::Tracking::run(self.clone()));

@@ -51,6 +51,7 @@ scripts! {
     RECORD = "record", " flags=allow-oom", "lease";
     SUCCEED = "succeed", " flags=allow-oom", "lease";
     ASIDE_GET = "aside_get", " flags=allow-oom", "ledger";
+    ASIDE_RENEW = "aside_renew", " flags=allow-oom", "ledger";
     ASIDE_SET = "aside_set", "", "ledger";
     ASIDE_DROP = "aside_set", " flags=allow-oom", "ledger";
     ASIDE_CHANGE = "aside_change", " flags=allow-oom", "ledger";

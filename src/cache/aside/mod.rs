@@ -4,8 +4,10 @@
 mod changes;
 mod debt;
 mod edits;
+mod getex;
 mod ledger;
 mod read;
+mod renewals;
 mod unit;
 mod write;
 
@@ -30,6 +32,7 @@ pub struct Aside {
     was_in_use: AtomicBool,
     /// Commands that lose a race for a key take turns, so that each gets through.
     turns: [tokio::sync::Mutex<()>; 32],
+    renewals: renewals::Renewals,
 }
 
 fn is_aside(map: &Map) -> bool {

@@ -41,7 +41,8 @@ impl Cache {
         let mut entries = vec![None; keys.len()];
         for part in self.parts(&keys) {
             let keys: Vec<_> = part.iter().map(|&place| &asked[place]).collect();
-            for (place, entry) in part.into_iter().zip(Box::pin(self.read_aside(&keys)).await) {
+            let found = Box::pin(self.read_aside(&keys, Duration::ZERO)).await;
+            for (place, entry) in part.into_iter().zip(found) {
                 entries[place] = Some(entry);
             }
         }
@@ -52,11 +53,13 @@ impl Cache {
         wanted.iter().filter_map(answer).collect()
     }
 
-    async fn read_aside(&self, keys: &[&Asked]) -> Vec<Arc<Entry>> {
+    /// Copies with less than `life` left are given that much, as far as the ledger allows.
+    pub(super) async fn read_aside(&self, keys: &[&Asked], life: Duration) -> Vec<Arc<Entry>> {
         let (started, mut poll) = (Instant::now(), Duration::from_millis(1));
         let head_start = if debt::owed() > 0 { PAUSE } else { Duration::ZERO };
         loop {
-            if let Some(entries) = self.try_read_aside(keys, head_start + started.elapsed()).await {
+            let waited = head_start + started.elapsed();
+            if let Some(entries) = self.try_read_aside(keys, life, waited).await {
                 return entries;
             }
             tokio::time::sleep(poll).await;
@@ -65,13 +68,18 @@ impl Cache {
     }
 
     /// `None` if the client should wait.
-    async fn try_read_aside(&self, keys: &[&Asked], waited: Duration) -> Option<Vec<Arc<Entry>>> {
+    async fn try_read_aside(
+        &self,
+        keys: &[&Asked],
+        life: Duration,
+        waited: Duration,
+    ) -> Option<Vec<Arc<Entry>>> {
         let epoch = self.epoch_for(&only_keys(keys));
         let local = epoch.as_ref().and_then(|epoch| epoch.local.as_ref());
         let stamps: Vec<_> =
             keys.iter().map(|(key, _)| local.map(|local| local.stamp(&key.name))).collect();
         let asked = Instant::now();
-        let reply = match self.send_get(keys, epoch.as_deref(), waited).await {
+        let reply = match self.send_get(keys, epoch.as_deref(), life, waited).await {
             Some(Frame::Nil) => return None,
             Some(reply) => reply,
             None => {
@@ -105,13 +113,14 @@ impl Cache {
         &self,
         keys: &[&Asked],
         epoch: Option<&Epoch>,
+        life: Duration,
         waited: Duration,
     ) -> Option<Frame> {
         let links = self.links_in(epoch, &only_keys(keys)).ok()?;
         let shard = links.shards.of(&keys[0].0.name);
         let mut call = call(shard, &ASIDE_GET, self.aside.unrecorded_miss());
         call.arg(epoch.map_or("", |epoch| &epoch.id));
-        call.number(PAUSE.as_millis()).number(waited.as_millis());
+        call.number(PAUSE.as_millis()).number(waited.as_millis()).number(life.as_millis());
         keys.iter().for_each(|(key, reads)| _ = push_key(&mut call, key).number(*reads));
         shard.run(&call).await.ok()
     }

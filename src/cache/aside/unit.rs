@@ -28,6 +28,12 @@ impl Cache {
         Unit { steps, watched, is_multi }: Unit,
         protocol: Protocol,
     ) -> Vec<u8> {
+        if let ([step], false) = (&steps[..], is_multi)
+            && step.op.name == "getex"
+            && let Some(reply) = self.getex(step, protocol).await
+        {
+            return reply;
+        }
         let mut reply = Vec::new();
         let mut out = Writer::new(&mut reply, protocol);
         let on_aside = |step: &Step| step.keys.iter().any(|key| is_aside(&key.map));

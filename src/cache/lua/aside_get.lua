@@ -1,16 +1,17 @@
 -- Reads copies and records the misses, or does neither while a client should wait for a key.
 --
--- Arguments, after the ledger's: the epoch, the pause in ms, how long the client has
--- waited, and for each key how many misses its absence would be.
+-- Arguments, after the ledger's: the epoch, the pause in ms, how long the client has waited, a life
+-- to lengthen the copies' to or 0, and for each key how many misses its absence would be.
 -- Returns nil to wait. Otherwise two values for each key: the copy or nil, and its life in ms.
 
 local trusted, pause, waited = in_epoch(ARGV[4]), tonumber(ARGV[5]), tonumber(ARGV[6])
+local life = tonumber(ARGV[7])
 
 local copies, missed = trusted and call('MGET', unpack(keys)) or {}, 0
 for i = 1, #keys do
   missed = missed + (copies[i] and 0 or 1)
 end
-if missed == 0 then
+if missed == 0 and life == 0 then
   return copies_reply(copies)
 end
 
@@ -33,13 +34,13 @@ local function must_wait(record)
   return pausing and waited < 3 * pause or record.filler_until > now and waited < pause
 end
 
-local records = read_records(7, 3)
+local records = read_records(8, 3)
 for i, record in ipairs(records) do
   if trusted and not copies[i] and must_wait(record) then
     return false
   end
 end
-local room = has_room(missed, MAX_FOR_MISSES)
+local room = missed > 0 and has_room(missed, MAX_FOR_MISSES)
 for i, record in ipairs(records) do
   if not copies[i] then
     open_misses(record, tonumber(ARGV[record.at]), room or record.packed)
@@ -47,6 +48,8 @@ for i, record in ipairs(records) do
     if record.filler_until == 0 then
       record.filler_until = now + pause
     end
+  elseif life > 0 then
+    lengthen(record, life, NEVER)
   end
 end
 write_records(records)

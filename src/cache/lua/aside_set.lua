@@ -20,17 +20,6 @@ for _, record in ipairs(records) do
   end
 end
 
--- A value that comes now may predate any change within the timeout, so the oldest one counts.
-local function latest_deadline(record)
-  local deadline, timeout = NEVER, record.map.timeout
-  for _, changes in ipairs({ record.changes, record.map.changes }) do
-    for _, at in ipairs(changes) do
-      deadline = at + timeout > now and math.min(deadline, at + timeout) or deadline
-    end
-  end
-  return deadline
-end
-
 local function admits(record, value)
   if record.map.doubt_until > now and latest_deadline(record) < NEVER then
     return false

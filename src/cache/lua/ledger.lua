@@ -11,7 +11,7 @@ local LEDGER, unrecorded_ago = table.remove(keys, 1), tonumber(ARGV[3])
 
 -- Past these sizes, changes and then misses are noted for the whole map, not for the key.
 local MAX_FOR_CHANGES, MAX_FOR_MISSES = 100000, 200000
-local NEVER = 2 ^ 52
+local NEVER, MOMENT = 2 ^ 52, 250
 
 local MAP_FIELDS = {
   'expires',
@@ -182,6 +182,29 @@ local function open_misses(record, count, has_place)
   record.open, record.open_until, record.last_miss = record.open + count, now + record.map.timeout, now
   if record.idle == 0 then
     record.idle, record.idle_since = record.open, now
+  end
+end
+
+-- A value that comes now may predate any change within the timeout, so the oldest one counts.
+local function latest_deadline(record)
+  local deadline, timeout = NEVER, record.map.timeout
+  for _, changes in ipairs({ record.changes, record.map.changes }) do
+    for _, at in ipairs(changes) do
+      deadline = at + timeout > now and math.min(deadline, at + timeout) or deadline
+    end
+  end
+  return deadline
+end
+
+-- The local caches are told only when the deadline enters another moment. So they keep a hot
+-- key, and the deadline that they know is less than a moment early.
+local function lengthen(record, life, greatest_gain)
+  local old, new = call('PEXPIRETIME', record.key), math.min(now + life, latest_deadline(record))
+  if old > 0 and old < new and new - old <= greatest_gain then
+    call('PEXPIREAT', record.key, new)
+    if math.floor(old / MOMENT) < math.floor(new / MOMENT) then
+      call('PUBLISH', CHANNEL, 'K' .. record.key)
+    end
   end
 end
 
