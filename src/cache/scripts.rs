@@ -11,21 +11,23 @@ use crate::sabotage;
 /// Lua unpacks at most 8,000 values at once, and a key may need two.
 pub const MAX_KEYS: usize = 3000;
 
+/// Declares scripts by their files in the `lua` folder beside the caller: a name, flags, and the
+/// file that goes between the prelude and the script, if any.
 macro_rules! scripts {
     ($($script:ident = $name:literal, $flags:literal $(, $extra:literal)?;)*) => {$(
         pub static $script: LazyLock<Script> = LazyLock::new(|| {
             let source = concat!(
-                include_str!("lua/prelude.lua"),
                 $(include_str!(concat!("lua/", $extra, ".lua")),)?
                 include_str!(concat!("lua/", $name, ".lua")),
             );
-            script($name, $flags, source)
+            $crate::cache::scripts::script($name, $flags, source)
         });
     )*};
 }
+pub(super) use scripts;
 
 pub fn script(name: &'static str, flags: &str, source: &str) -> Script {
-    let source = sabotage::script(source.to_owned());
+    let source = sabotage::script([include_str!("lua/prelude.lua"), source].concat());
     let more = if flags.is_empty() { " flags=" } else { "," };
     let adapter = include_str!("lua/cluster.lua");
     let clustered = format!("#!lua{flags}{more}allow-cross-slot-keys\n{adapter}{source}");

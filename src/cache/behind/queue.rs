@@ -6,31 +6,18 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use crate::cache::links::Links;
-use crate::cache::scripts::{Names, new_token, script};
+use crate::cache::scripts::{Names, new_token, scripts};
 use crate::redis::{Call, Link, RedisError, Script};
 use crate::resp::{Args, Command, Frame};
 
-macro_rules! scripts {
-    ($($script:ident = $name:literal, $flags:literal;)*) => {$(
-        pub static $script: LazyLock<Script> = LazyLock::new(|| {
-            let source = concat!(
-                include_str!("../lua/prelude.lua"),
-                include_str!("lua/queue.lua"),
-                include_str!(concat!("lua/", $name, ".lua")),
-            );
-            script($name, $flags, source)
-        });
-    )*};
-}
-
 // A Redis that is out of memory takes no more writes, but must still be drained.
 scripts! {
-    PEEK = "peek", " flags=allow-oom";
-    ENQUEUE = "enqueue", "";
-    SURVEY = "survey", " flags=no-writes";
-    PAGE = "page", " flags=allow-oom";
-    TAKE = "take", " flags=allow-oom";
-    SETTLE = "settle", " flags=allow-oom";
+    PEEK = "peek", " flags=allow-oom", "queue";
+    ENQUEUE = "enqueue", "", "queue";
+    SURVEY = "survey", " flags=no-writes", "queue";
+    PAGE = "page", " flags=allow-oom", "queue";
+    TAKE = "take", " flags=allow-oom", "queue";
+    SETTLE = "settle", " flags=allow-oom", "queue";
 }
 
 /// Names this proxy as the holder of a turn, or of the drainer's lease.
