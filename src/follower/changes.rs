@@ -13,11 +13,15 @@ use crate::cache::scripts::MAX_KEYS;
 use crate::mapping::schema::{Dependent, Schema};
 use crate::postgres::sql::TOKEN_MESSAGE;
 
+const MAX_KEY_BYTES: usize = 4 << 20;
+
 /// What has come out of the stream and has yet to be applied.
 #[derive(Default)]
 pub struct Changes {
     /// Each key, with the token of the last transaction to change it; empty for an SQL write.
     pub keys: foldhash::HashMap<Bytes, Bytes>,
+    /// The length of those keys, counting each as often as it was changed.
+    key_bytes: usize,
     /// The fingerprints of maps that have changed in ways that no list of keys describes.
     pub spoiled: HashSet<u64>,
     /// The transactions that made these changes.
@@ -29,7 +33,9 @@ pub struct Changes {
 impl Changes {
     /// One row may add several keys, so this stops well short of what a script can take.
     pub fn is_full(&self) -> bool {
-        self.keys.len() >= MAX_KEYS / 2 || self.xids.len() >= MAX_KEYS
+        self.keys.len() >= MAX_KEYS / 2
+            || self.xids.len() >= MAX_KEYS
+            || self.key_bytes >= MAX_KEY_BYTES
     }
 }
 
@@ -128,6 +134,7 @@ impl Decoder {
                     continue;
                 };
                 for key in keys.iter().filter_map(|values| schema.render(map, values)) {
+                    changes.key_bytes += key.name.len();
                     changes.keys.insert(key.name, self.token.clone());
                 }
             }

@@ -5,6 +5,7 @@ mod changes;
 mod lease;
 pub mod pgoutput;
 mod slot;
+mod stream;
 mod term;
 mod visibility;
 mod vouching;
@@ -19,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::lease::{Announce, Deposed, Lease};
 pub use self::slot::Opening;
-use self::slot::Stream;
+use self::stream::Stream;
 use self::term::Term;
 use self::vouching::Vouching;
 use crate::cache::Cache;

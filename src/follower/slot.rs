@@ -3,27 +3,26 @@
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
-use pgwire_replication::{ReplicationClient, ReplicationConfig};
+use pgwire_replication::ReplicationConfig;
 use tokio::time::timeout;
 
+use super::stream::{Connection, Stream};
 use crate::cache::scripts::new_token;
 use crate::config::PostgresConfig;
 use crate::postgres::TEXT_FORM;
 use crate::postgres::connect::{open_replication, replication_configs};
 
 const SLOT_PREFIX: &str = "throughline_";
-/// Rows can be large, and the server holds what is not taken.
-const BUFFERED_EVENTS: usize = 1024;
+/// The client bounds its buffer only by count, and rows can be large. `Stream` does the buffering.
+const BUFFERED_EVENTS: usize = 4;
 /// An heir replays whatever came after the last report.
 const REPORT_INTERVAL: Duration = Duration::from_millis(100);
 
-pub struct Stream {
-    pub client: ReplicationClient,
-    pub slot: String,
-}
-
 /// A replication connection to the primary that has no slot yet.
-pub struct Opening(Stream);
+pub struct Opening {
+    connection: Connection,
+    slot: String,
+}
 
 impl Opening {
     pub async fn connect(config: &PostgresConfig) -> anyhow::Result<Self> {
@@ -53,8 +52,9 @@ impl Opening {
             .with_buffer_size(BUFFERED_EVENTS)
             .with_status_interval(REPORT_INTERVAL);
         let (client, is_standby) = open_replication(config).await?;
+        let connection = Connection(client);
         ensure!(!is_standby, "the server is a standby");
-        Ok(Self(Stream { client, slot }))
+        Ok(Self { connection, slot })
     }
 
     /// Waits for the transactions now running to end, however long that takes.
@@ -65,9 +65,9 @@ impl Opening {
                 "SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots \
                  WHERE slot_name = '{deposed}' AND temporary"
             );
-            let _ = self.0.client.simple_query(&sql).await;
+            let _ = self.connection.0.simple_query(&sql).await;
         }
-        let slot = &self.0.slot;
+        let slot = &self.slot;
         let sql =
             format!("CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput NOEXPORT_SNAPSHOT");
         self.start(&sql).await
@@ -77,22 +77,16 @@ impl Opening {
     pub async fn copy_slot(self, source: &str) -> anyhow::Result<Stream> {
         ensure!(is_slot_name(source), "the trust record names an odd slot");
         let sql =
-            format!("SELECT pg_copy_logical_replication_slot('{source}', '{}', true)", self.0.slot);
+            format!("SELECT pg_copy_logical_replication_slot('{source}', '{}', true)", self.slot);
         self.start(&sql).await
     }
 
     async fn start(mut self, make_slot: &str) -> anyhow::Result<Stream> {
-        self.0.client.simple_query(make_slot).await.context("cannot make a replication slot")?;
-        self.0.client.start().await?;
-        self.0.client.wait_started().await?;
-        Ok(self.0)
-    }
-}
-
-impl Drop for Stream {
-    fn drop(&mut self) {
-        // A graceful stop would wait for a server that may be frozen, and keep the slot meanwhile.
-        self.client.abort();
+        let Connection(client) = &mut self.connection;
+        client.simple_query(make_slot).await.context("cannot make a replication slot")?;
+        client.start().await?;
+        client.wait_started().await?;
+        Ok(Stream::new(self.connection, self.slot))
     }
 }
 

@@ -3,8 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
-use futures_util::FutureExt;
+use anyhow::{bail, ensure};
 use pgwire_replication::ReplicationEvent;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -13,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use super::beat::{Heartbeat, beat, check_stream};
 use super::changes::{Changes, Decoder};
 use super::lease::{Announce, Lease};
-use super::slot::Stream;
+use super::stream::Stream;
 use super::visibility::Snapshot;
 use super::vouching::Vouching;
 use crate::cache::record::Record;
@@ -174,13 +173,13 @@ impl<'a> Term<'a> {
                 () = self.cache.trust.record_lost() => self.next_beat = Instant::now(),
             }
         };
-        let Some(Stream { client, .. }) = &mut self.stream else {
+        let Some(stream) = &mut self.stream else {
             idle.await;
             return Ok(changes);
         };
         let mut next = tokio::select! {
             biased;
-            event = client.recv() => Some(event),
+            event = stream.next() => Some(event),
             () = idle => None,
         };
         if next.is_some() && self.last_drop.elapsed() < SHORTEST_ROUND {
@@ -188,14 +187,14 @@ impl<'a> Term<'a> {
         }
         let mut budget = 4 * crate::cache::scripts::MAX_KEYS;
         while let Some(event) = next.take() {
-            let event = event.context("the WAL stream broke")?.context("the WAL stream ended")?;
+            let event = event?;
             if !matches!(event, ReplicationEvent::KeepAlive { reply_requested: true, .. }) {
                 self.last_event = Instant::now();
             }
             self.decoder.decode(event, &mut changes)?;
             budget -= 1;
             if !changes.is_full() && budget > 0 {
-                next = tokio::task::unconstrained(client.recv()).now_or_never();
+                next = stream.next_if_ready();
             }
         }
         ensure!(self.last_event.elapsed() < LONGEST_SILENCE, "the WAL stream has gone silent");
@@ -219,7 +218,7 @@ impl<'a> Term<'a> {
         };
         // Only heartbeats are confirmed. The follower sends none once Postgres may count it as a
         // synchronous standby, so it does not pass for one.
-        stream.client.update_applied_lsn(position);
+        stream.confirm(position);
         // DDL streams nothing, so a heartbeat counts only if the catalog has been read since.
         if at_us > self.as_of_us && self.cache.rebind().await.is_ok() {
             self.follow_schema().await?;
