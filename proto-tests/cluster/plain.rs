@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::without_maps;
-use crate::harness::{Redis, eventually};
+use crate::harness::{Redis, eventually, slot_of};
 
 #[tokio::test]
 async fn a_random_pipeline_gets_the_replies_of_one_server() {
@@ -121,4 +121,20 @@ async fn a_write_does_not_pass_an_earlier_one_on_another_shard() {
     proxy.call(&format!("GET {second}")).await.assert_nil();
     paused.call("CLIENT UNPAUSE").await;
     assert_eq!(client.read_many(2).await, ["OK", "OK"]);
+}
+
+#[tokio::test]
+async fn a_script_whose_error_reads_like_a_redirect_runs_once() {
+    let (cluster, proxy) = without_maps().await;
+    let (mut client, key) = (proxy.client().await, cluster.key_on(0, "k"));
+    let script = "redis.call('INCR', KEYS[1]) return redis.error_reply(ARGV[1])";
+    let sha = client.call_args(&["SCRIPT", "LOAD", script]).await.text();
+    let place = format!("{} {}", slot_of(&key), cluster.primaries[0].redis.address());
+    let later = "TRYAGAIN Multiple keys request during rehashing of slot".to_owned();
+    for error in [format!("MOVED {place}"), format!("ASK {place}"), later] {
+        for (command, body) in [("EVAL", script), ("EVALSHA", &sha)] {
+            client.call_args(&[command, body, "1", &key, &error]).await.assert_error(&error);
+            assert_eq!(client.call(&format!("GETDEL {key}")).await, "1", "{command} {error}");
+        }
+    }
 }

@@ -20,6 +20,14 @@ async fn plain_keys_are_followed_through_a_migration() {
         client.pipeline(&["GET {t}gone", "GET {t}stays", "INCR {t}new", "INCR {t}new"]).await;
     assert_eq!(replies.iter().map(|reply| reply.text()).collect::<Vec<_>>(), ["1", "2", "1", "2"]);
     client.pipeline(&["MULTI", "INCR {t}gone", "EXEC"]).await[2].assert_raw("*1\r\n:2\r\n");
+    let library = "#!lua name=lib\nredis.register_function('get', \
+                   function(keys) return redis.call('GET', keys[1]) end)";
+    client.call_args(&["FUNCTION", "LOAD", library]).await;
+    let script = "return(redis.call('GET',KEYS[1]))";
+    let sha = client.call(&format!("SCRIPT LOAD {script}")).await.text();
+    for call in [&format!("EVAL {script}"), &format!("EVALSHA {sha}"), "FCALL get"] {
+        assert_eq!(client.call(&format!("{call} 1 {{t}}gone")).await, "2");
+    }
     let mut straddling = proxy.send("MGET {t}gone {t}stays").await;
     eventually("Redis to refuse the MGET", async || {
         source.info("INFO commandstats").await.contains_key("cmdstat_mget")

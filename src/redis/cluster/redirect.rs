@@ -20,12 +20,21 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(20);
 pub struct Errand<'a> {
     pub slot: Option<usize>,
     pub commands: &'a [&'a [u8]],
+    /// For a script, whose own error can look like a redirect: a command on the same keys that
+    /// does nothing. A redirect is Redis's only if this gets one too.
+    pub probe: Option<&'a [u8]>,
+}
+
+impl<'a> Errand<'a> {
+    pub fn new(slot: Option<usize>, commands: &'a [&'a [u8]]) -> Self {
+        Self { slot, commands, probe: None }
+    }
 }
 
 pub enum Answer {
     Final(Bytes),
-    /// Nothing has run.
-    Redirected(Redirect),
+    /// Nothing has run, unless a script made up the reply.
+    Redirected(Redirect, Bytes),
 }
 
 pub enum Redirect {
@@ -57,7 +66,7 @@ impl Sent {
                 return Answer::Final(error("ERR Redis: the Cluster is down"));
             }
             match Redirect::parse(&reply) {
-                Some(redirect) => return Answer::Redirected(redirect),
+                Some(redirect) => return Answer::Redirected(redirect, reply),
                 None if replies.is_empty() => return Answer::Final(reply),
                 None => {}
             }
@@ -69,7 +78,6 @@ impl Redirect {
     pub fn parse(reply: &[u8]) -> Option<Self> {
         let mut words = str::from_utf8(reply.strip_prefix(b"-")?).ok()?.split_whitespace();
         let asking = match words.next()? {
-            // A script's own error may start the same way, and the script has run.
             "TRYAGAIN" => {
                 return reply
                     .starts_with(b"-TRYAGAIN Multiple keys request")
@@ -122,7 +130,16 @@ impl Pool {
             let (link, asking) = self.next_hop(errand.slot, redirect).await;
             match self.send(&link, asking, errand.commands).answer().await {
                 Answer::Final(reply) => return (reply, link.ok()),
-                Answer::Redirected(next) => redirect = Some(next),
+                Answer::Redirected(next, reply) => {
+                    // While a slot arrives, its migration may well end before a probe could ask.
+                    let is_arriving = asking && matches!(next, Redirect::Later);
+                    if let Some(probe) = errand.probe.filter(|_| !is_arriving)
+                        && let Answer::Final(_) = self.send(&link, asking, &[probe]).answer().await
+                    {
+                        return (reply, link.ok());
+                    }
+                    redirect = Some(next);
+                }
             }
             if first.get_or_insert_with(Instant::now).elapsed() > self.cluster.command_timeout {
                 break;
@@ -135,7 +152,7 @@ impl Pool {
         (error(cause), None)
     }
 
-    /// Only a known primary is followed: a script can return any text as its error.
+    /// Only a known primary is followed.
     async fn next_hop(
         &self,
         slot: Option<usize>,

@@ -92,14 +92,15 @@ impl Pool {
         }
         let (mut replies, mut moved) = (Vec::with_capacity(commands.len()), Vec::new());
         for (sent, &(slot, command)) in sent.into_iter().zip(commands) {
-            let errand = Errand { slot, commands: &[command] };
+            let commands = [command];
+            let errand = Errand::new(slot, &commands);
             replies.push(match sent.answer().await {
                 // It may have read a key before an earlier, redirected command did.
                 Answer::Final(_) if only_reads && moved.contains(&slot) => {
                     self.run_errand(errand).await
                 }
                 Answer::Final(reply) => reply,
-                Answer::Redirected(redirect) => {
+                Answer::Redirected(redirect, _) => {
                     moved.push(slot);
                     self.follow(errand, Some(redirect)).await.0
                 }
@@ -113,18 +114,10 @@ impl Pool {
         let name = info.filter(|info| info.arity_fits(args.len())).map_or("", |info| &info.name);
         self.remember_script(name, *args);
         Ok(match route {
-            Route::One(slot) => {
-                let reply =
-                    self.run_errand(Errand { slot: *slot, commands: &[args.bytes()] }).await;
-                match reply
-                    .starts_with(b"-NOSCRIPT No matching script")
-                    .then(|| self.spell_out(name, *args))
-                    .flatten()
-                {
-                    Some(eval) => self.run_errand(Errand { slot: *slot, commands: &[&eval] }).await,
-                    None => reply,
-                }
+            Route::One(slot) if name.starts_with("eval") || name.starts_with("fcall") => {
+                self.run_script(*slot, name, *args).await
             }
+            Route::One(slot) => self.run_errand(Errand::new(*slot, &[args.bytes()])).await,
             Route::Split(parts, merge) => {
                 let mut commands = Vec::with_capacity(parts.len());
                 parts
@@ -138,6 +131,20 @@ impl Pool {
             Route::Scan => self.scan(*args).await?,
             Route::Refused(line) => error(line),
         })
+    }
+
+    async fn run_script(&self, slot: Option<usize>, name: &str, args: Args<'_>) -> Bytes {
+        // An empty body does nothing, and no SHA or function has the empty name.
+        let count = resp::parse_integer(&args[2]).and_then(|n| usize::try_from(n).ok());
+        let keys = args.iter().skip(2).take(count.unwrap_or(0).saturating_add(1));
+        let probe = resp::command(&[&args[0], b""].into_iter().chain(keys).collect::<Vec<_>>());
+        let probe = Some(&probe[..]);
+        let reply = self.run_errand(Errand { slot, commands: &[args.bytes()], probe }).await;
+        let is_unknown = reply.starts_with(b"-NOSCRIPT No matching script");
+        match is_unknown.then(|| self.spell_out(name, args)).flatten() {
+            Some(eval) => self.run_errand(Errand { slot, commands: &[&eval], probe }).await,
+            None => reply,
+        }
     }
 
     async fn everywhere(
@@ -167,7 +174,7 @@ impl Pool {
         for sent in sent {
             replies.push(match sent.answer().await {
                 Answer::Final(reply) => reply,
-                Answer::Redirected(_) => error("ERR Redis: a node is no longer a primary"),
+                Answer::Redirected(..) => error("ERR Redis: a node is no longer a primary"),
             });
         }
         Ok(merge.apply(&replies))

@@ -50,7 +50,7 @@ impl Transaction {
                 OK
             }
             (Some((_, Role::Exec)), true) => std::mem::take(self).exec(pool).await,
-            (_, false) => pool.run_errand(Errand { slot: None, commands: &[args.bytes()] }).await,
+            (_, false) => pool.run_errand(Errand::new(None, &[args.bytes()])).await,
             (_, true) => {
                 let refusal = self.refusal(pool, known, args).await;
                 self.aborted |= refusal.is_some();
@@ -64,8 +64,7 @@ impl Transaction {
         if !self.admits(&route::keys(info, args)) {
             return error(CROSS_SLOT);
         }
-        let (reply, link) =
-            pool.follow(Errand { slot: self.slot, commands: &[args.bytes()] }, None).await;
+        let (reply, link) = pool.follow(Errand::new(self.slot, &[args.bytes()]), None).await;
         let is_new = |link: &Arc<Link>| !self.watchers.iter().any(|known| Arc::ptr_eq(known, link));
         self.watchers.extend(link.filter(is_new));
         reply
@@ -118,7 +117,7 @@ impl Transaction {
         commands.extend(self.queue.iter().flatten().map(Vec::as_slice));
         commands.push(EXEC);
         match &self.watchers[..] {
-            [] => return pool.run_errand(Errand { slot: self.slot, commands: &commands }).await,
+            [] => return pool.run_errand(Errand::new(self.slot, &commands)).await,
             [watcher] => {
                 let sent = pool.send(&Ok(watcher.clone()), false, &commands);
                 if let Answer::Final(reply) = sent.answer().await {
