@@ -1,37 +1,60 @@
 #!/usr/bin/env bash
-# Checks cache.pml with Spin: each scenario must hold, and must fail without the rules beside it.
+# Checks the models with Spin: each scenario must hold, and must fail without the rules beside it.
+# `check.sh full` adds larger scenarios.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/tools.sh
 need spin
 need cc build-essential gcc
 
-model=$PWD/model/cache.pml
+models=$PWD/model
 cd "$(mktemp -d)"
 trap 'rm -rf "$PWD"' EXIT
 
-# expect PATTERN DEFINITION...: the verifier's report must match.
+# expect PATTERN DEFINITION...: the verifier's report on $model must match.
 expect() {
-    spin "${@:2}" -a "$model"
-    cc -O1 -w -DSAFETY -o pan pan.c
-    ./pan -w22 >report
-    if ! grep -q "$1" report || grep -q 'too small\|out of memory' report; then
+    local pattern=$1
+    shift
+    spin "${@/#/-D}" -a "$models/$model.pml"
+    cc "$optimise" -w -DSAFETY -o pan pan.c
+    ./pan -w22 >report || true
+    if ! grep -q "$pattern" report || grep -q 'too small\|out of memory' report; then
         cat report
-        die "expected '$1' with ${*:2}"
+        die "expected '$pattern' of $model.pml with $*"
     fi
 }
 
-while IFS='|' read -r scenario rules; do
-    read -ra definitions <<<"$scenario"
-    expect 'errors: 0' "${definitions[@]}"
-    echo "holds in $(awk '/states, stored/ { print $1 }' report) states: $scenario"
+# needs RULES DEFINITION...: the scenario holds, and fails without each of the rules.
+needs() {
+    local rule rules=$1
+    shift
+    expect 'errors: 0' "$@"
+    ! grep 'not completed' report || die "the search of $model.pml with $* did not finish"
+    echo "$model.pml holds in $(awk '/states, stored/ { print $1 }' report) states: $*"
     for rule in $rules; do
-        expect 'assertion violated' "${definitions[@]}" "-DWITHOUT=$rule"
+        expect 'assertion violated' "$@" "$without$rule"
         echo "  fails without $rule"
     done
-done <<'SCENARIOS'
--DWRITERS=2 -DREADERS=2|INTENT OVERLAP WRITER_CAS READER_CAS
--DWRITERS=1 -DREADERS=2 -DWAL|VISIBILITY
--DWRITERS=2 -DREADERS=1 -DMEMORY|BARRIER STAMP
--DWRITERS=1 -DREADERS=1 -DWAL -DPURGE -DMEMORY|EPOCH
-SCENARIOS
+}
+
+model=cache without=WITHOUT= optimise=-O1
+needs 'INTENT OVERLAP WRITER_CAS READER_CAS' WRITERS=2 READERS=2
+needs VISIBILITY WRITERS=1 READERS=2 WAL
+needs 'BARRIER STAMP' WRITERS=2 READERS=1 MEMORY
+needs EPOCH WRITERS=1 READERS=1 WAL PURGE MEMORY
+
+# These searches are over sooner than an optimising compiler would be.
+model=aside without=NO_ optimise=-O0
+needs 'SUSPECTS SPARE_VOTE' FILLERS=2 ROUNDS=2 CHANGES=2
+needs 'CAP OLDEST_CHANGE' FILLERS=1 CHANGES=2 BLIND
+needs STRAGGLERS FILLERS=1 PUT
+needs 'DOUBT DOUBTFUL_ANSWERS' FILLERS=2 LOSS
+needs PAUSE FILLERS=2 ROUNDS=4 QUICK T=3 PAUSE=2 HORIZON=6
+needs VOTES HOT CHANGES=8
+needs WRITE_OFF HOT CHANGES=8 UNIQUE
+if [ "${1:-}" = full ]; then
+    needs '' FILLERS=3 ROUNDS=2 CHANGES=2
+    needs '' FILLERS=2 ROUNDS=2 CHANGES=2 HORIZON=4 BLIND
+    needs '' FILLERS=2 ROUNDS=2 CHANGES=2 LOSS
+    needs '' FILLERS=2 ROUNDS=5 QUICK T=3 PAUSE=2 HORIZON=7
+fi

@@ -23,11 +23,8 @@ cargo test --locked
 heading "A short run under faults"
 cargo test --locked --bench chaos -- chaos --seed 2 --minutes 0.3 --max-staleness 1s
 
-heading "The model of aside maps"
-model/check-aside
-
 heading "Each rule disabled in turn"
 scripts/sabotage.sh
 
-heading "The model of the protocol"
+heading "The models"
 model/check.sh
