@@ -1,7 +1,7 @@
 //! Commands that touch no mapped key get the bytes that Redis gives.
 
 use super::{converse, start_with_users};
-use crate::harness::{Client, Redis, eventually};
+use crate::harness::{Client, Redis, Relay, eventually};
 
 /// Each line is one write on a new connection.
 const SESSIONS: &str = "
@@ -125,4 +125,34 @@ async fn monitor_shows_other_clients() {
     assert_eq!(monitor.call("MONITOR").await, "OK");
     proxy.call("SET plain watched").await;
     while !monitor.read().await.text().contains("watched") {}
+}
+
+#[tokio::test]
+async fn monitor_shows_a_transaction_as_it_was_sent() {
+    let (_stack, proxy, mut monitor) = start_with_users().await;
+    assert_eq!(monitor.call("MONITOR").await, "OK");
+    proxy.client().await.pipeline(&["SET first 1", "multi", "INCR second", "exec"]).await;
+    while !monitor.read().await.text().contains("first") {}
+    for expected in [r#""multi""#, r#""INCR" "second""#, r#""exec""#] {
+        while !monitor.read().await.text().ends_with(expected) {}
+    }
+}
+
+/// Such a user cannot move its own connection's mark past the writes on a shared one.
+#[tokio::test]
+async fn wait_covers_the_writes_of_a_user_who_may_not_publish() {
+    let (stack, proxy, mut admin) = start_with_users().await;
+    let link = Relay::to(stack.redis.address()).await;
+    let _replica = stack.redis.replica_through(&link).await;
+    let mut client = proxy.client().await;
+    assert_eq!(admin.call("ACL SETUSER writer on nopass ~* +@all -publish").await, "OK");
+    assert_eq!(client.call("AUTH writer any").await, "OK");
+    assert_eq!(client.pipeline(&["SET plain 1", "WAIT 1 0"]).await[1], 1);
+
+    let held = link.pause();
+    assert_eq!(client.pipeline(&["SET plain 2", "WAIT 1 50"]).await[1], 0);
+    held.release();
+    assert_eq!(client.call("WAIT 1 0").await, 1);
+    admin.call("ACL SETUSER writer -wait").await;
+    client.call("WAIT 1 0").await.assert_error("NOPERM");
 }

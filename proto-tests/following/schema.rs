@@ -170,3 +170,17 @@ async fn a_key_change_is_not_hidden_by_a_passing_change_of_replica_identity() {
     .await;
     pair.assert_reads("mail:ada@example.com", None).await;
 }
+
+/// A writer that has yet to hear of the trigger may store any table's row as if it had not run.
+#[tokio::test]
+async fn the_first_trigger_on_a_written_table_purges_every_map() {
+    let pair = pair_on(COUNTS).await;
+    pair.warm("other:1", "7").await;
+    pair.change(
+        "CREATE FUNCTION pass() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
+         CREATE TRIGGER pass AFTER UPDATE ON counts FOR EACH ROW EXECUTE FUNCTION pass()",
+    )
+    .await;
+    eventually("the purge", async || copy_of(&pair.stack, "other:1").await.is_none()).await;
+    pair.warm("other:1", "7").await;
+}

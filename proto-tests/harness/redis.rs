@@ -7,6 +7,7 @@ use std::process::Command;
 use super::client::Client;
 use super::port::Port;
 use super::process::Process;
+use super::relay::Relay;
 use super::scratch::Scratch;
 use super::wait::eventually;
 
@@ -33,6 +34,20 @@ impl Redis {
             Self { process: None, arguments, port: Port::reserve(), scratch: Scratch::new() };
         redis.restart().await;
         redis
+    }
+
+    /// A replica that this server feeds through `link`.
+    pub async fn replica_through(&self, link: &Relay) -> Self {
+        assert_eq!(self.client().await.call("CONFIG SET repl-diskless-sync-delay 0").await, "OK");
+        let replica =
+            Self::start_with(&["--replicaof", "127.0.0.1", &link.address().port().to_string()])
+                .await;
+        let mut client = replica.client().await;
+        eventually("replication", async || {
+            client.info("INFO replication").await["master_link_status"] == "up"
+        })
+        .await;
+        replica
     }
 
     /// Kills the server if it runs, and starts it on the same port: from the last `SAVE`, or empty.

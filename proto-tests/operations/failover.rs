@@ -2,7 +2,8 @@
 
 use super::assert_caches_and_follows;
 use crate::harness::{
-    Client, Port, Process, Redis, Relay, Scratch, Stack, USER_MAPS, USERS, eventually, redis_server,
+    Client, Port, Process, Proxy, Redis, Relay, Scratch, Stack, USER_MAPS, USERS, eventually,
+    redis_server,
 };
 
 #[tokio::test]
@@ -30,6 +31,8 @@ async fn a_multi_host_url_follows_the_promoted_postgres() {
 
 struct Sentinel {
     port: Port,
+    /// Stands for a Sentinel that is down.
+    dead_port: Port,
     _process: Process,
     _scratch: Scratch,
 }
@@ -54,37 +57,28 @@ impl Sentinel {
             replicas.iter().any(|replica| replica.pairs()["master-link-status"] == "ok")
         })
         .await;
-        Self { port, _process: process, _scratch: scratch }
+        Self { port, dead_port: Port::reserve(), _process: process, _scratch: scratch }
     }
-}
 
-/// A replica that `master` feeds through `link`.
-async fn replica_through(link: &Relay, master: &Redis) -> Redis {
-    assert_eq!(master.client().await.call("CONFIG SET repl-diskless-sync-delay 0").await, "OK");
-    let replica =
-        Redis::start_with(&["--replicaof", "127.0.0.1", &link.address().port().to_string()]).await;
-    let mut client = replica.client().await;
-    eventually("replication", async || {
-        client.info("INFO replication").await["master_link_status"] == "up"
-    })
-    .await;
-    replica
+    async fn proxy(&self, stack: &Stack) -> Proxy {
+        let url =
+            format!("redis+sentinel://{},{}/main", self.dead_port.address(), self.port.address());
+        stack
+            .proxy(USER_MAPS)
+            .set("redis.url", url)
+            .set("changes.max_staleness", "3s")
+            .start()
+            .await
+    }
 }
 
 #[tokio::test]
 async fn sentinel_promotes_a_replica_whose_old_copy_is_never_served() {
     let mut stack = Stack::start(USERS).await;
     let link = Relay::to(stack.redis.address()).await;
-    let replica = replica_through(&link, &stack.redis).await;
-    let (dead_sentinel, sentinel) = (Port::reserve(), Sentinel::watching(&stack.redis).await);
-    let url =
-        format!("redis+sentinel://{},{}/main", dead_sentinel.address(), sentinel.port.address());
-    let proxy = stack
-        .proxy(USER_MAPS)
-        .set("redis.url", url)
-        .set("changes.max_staleness", "3s")
-        .start()
-        .await;
+    let replica = stack.redis.replica_through(&link).await;
+    let sentinel = Sentinel::watching(&stack.redis).await;
+    let proxy = sentinel.proxy(&stack).await;
     assert_eq!(proxy.call("GET name:1").await, "ada");
     let mut on_replica = replica.client().await;
     eventually("the copy to replicate", async || on_replica.call("GET name:1").await == "ada")
@@ -109,15 +103,9 @@ async fn sentinel_promotes_a_replica_whose_old_copy_is_never_served() {
 async fn a_planned_sentinel_failover_moves_open_connections_off_the_living_master() {
     let stack = Stack::start(USERS).await;
     let link = Relay::to(stack.redis.address()).await;
-    let replica = replica_through(&link, &stack.redis).await;
+    let replica = stack.redis.replica_through(&link).await;
     let sentinel = Sentinel::watching(&stack.redis).await;
-    let url = format!("redis+sentinel://{}/main", sentinel.port.address());
-    let proxy = stack
-        .proxy(USER_MAPS)
-        .set("redis.url", url)
-        .set("changes.max_staleness", "3s")
-        .start()
-        .await;
+    let proxy = sentinel.proxy(&stack).await;
     assert_eq!(proxy.call("SET plain 1").await, "OK");
 
     let mut to_sentinel = Client::connect(sentinel.port.address()).await;

@@ -212,3 +212,21 @@ async fn bad_syntax_and_ignored_inserts_are_rejected_and_each_is_kept() {
     }
     assert_eq!(stack.redis.client().await.call(&format!("HLEN {REJECTED}")).await, 3);
 }
+
+#[tokio::test]
+async fn a_row_that_is_too_slow_to_write_holds_up_no_other() {
+    let stack = Stack::start(&format!(
+        "{USERS}; CREATE TABLE slow AS SELECT 1 AS id;
+         CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql
+             AS 'BEGIN PERFORM pg_sleep(600) FROM slow WHERE id = NEW.id; RETURN NEW; END';
+         CREATE TRIGGER dawdle BEFORE UPDATE ON users FOR EACH ROW EXECUTE FUNCTION dawdle()"
+    ))
+    .await;
+    let proxy = stack.proxy(MAPS).set("postgres.timeout", "2s").start().await;
+    assert_eq!(proxy.call("MSET visits:1 1 visits:2 1 visits:3 1").await, "OK");
+    stack.sql.wait_for("SELECT sum(visits) FROM users", "2").await;
+    assert_eq!(proxy.call("GET visits:1").await, "1");
+    stack.sql.execute("DELETE FROM slow").await;
+    assert_eq!(proxy.call("TL.WAIT").await, "OK");
+    assert_eq!(visits(&stack, 1).await, "1");
+}

@@ -84,3 +84,22 @@ async fn log_in(
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio_util::sync::CancellationToken;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn what_follows_a_greeting_stays_in_the_stream() {
+        let (near, mut server) = tokio::io::duplex(256);
+        let mut stream = Stream::Memory(near, CancellationToken::new().drop_guard());
+        server.write_all(b"+OK\r\n+1.0 PING\r\n").await.unwrap();
+        log_in(&mut stream, &Login::default(), vec![resp::command(&["MONITOR"])]).await.unwrap();
+        drop(server);
+        let mut rest = String::new();
+        stream.read_to_string(&mut rest).await.unwrap();
+        assert_eq!(rest, "+1.0 PING\r\n");
+    }
+}
