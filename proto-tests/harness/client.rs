@@ -117,8 +117,4 @@ impl Client {
             .map(|(name, value)| (name.into(), value.into()))
             .collect()
     }
-
-    pub fn into_stream(self) -> impl Transport {
-        self.stream
-    }
 }

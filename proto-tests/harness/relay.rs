@@ -92,7 +92,6 @@ struct Rules {
     pause: Option<Gate>,
     delay: Duration,
     refusing: bool,
-    swallowing: bool,
     connections: CancellationToken,
 }
 
@@ -186,11 +185,6 @@ impl Relay {
     pub fn delay(&self, delay: Duration) {
         self.rules.lock().delay = delay;
     }
-
-    /// Whether to lose everything that the server sends.
-    pub fn swallow_replies(&self, swallowing: bool) {
-        self.rules.lock().swallowing = swallowing;
-    }
 }
 
 impl Drop for Relay {
@@ -278,9 +272,6 @@ impl Connection {
             if direction == Direction::ToClient { self.reply_gate.lock().take() } else { None };
         for gate in pause.into_iter().chain(reply_gate) {
             gate.pass().await?;
-        }
-        if direction == Direction::ToClient && self.rules.lock().swallowing {
-            return Some(());
         }
         let mut sent = chunk.start;
         while let Some((at, trap)) = self.spring_trap(direction, &chunk, sent) {

@@ -1,11 +1,12 @@
 //! Commands that read, evict or retime copies, and touch no row.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use indexmap::IndexMap;
 
 use super::dropping::Dropping;
-use super::entry::unix_millis;
+use super::entry::{Entry, unix_millis};
 use super::read::Wanted;
 use super::scripts::{EVICT, MAX_KEYS};
 use super::shards::{Shard, Shards};
@@ -86,7 +87,7 @@ impl Cache {
         let mut lives = IndexMap::new();
         for step in &unit.steps {
             let see = |(key, entry): (_, _)| {
-                let (key, entry): (&Key, &std::sync::Arc<super::Entry>) = (key, entry);
+                let (key, entry): (&Key, &Arc<Entry>) = (key, entry);
                 let known = lives.entry(&key.name);
                 let identity = known.index();
                 let life: Option<Duration> = known.or_insert((key, None)).1;

@@ -33,24 +33,6 @@ impl Cache {
         Ok(Census { own: sum(0), others: sum(1), random: random.cloned() })
     }
 
-    /// A database that is swapped back in brings a record that is no longer true.
-    pub async fn database_swapped(&self) {
-        if let Ok(links) = self.trust.links() {
-            let Shard { link, names, .. } = links.home();
-            let _ = link.call(&["HDEL", &names.trust, "epoch", "step"]).await;
-        }
-        self.database_replaced().await;
-    }
-
-    /// Call when a client has emptied or swapped the mapped database, which Redis does not announce.
-    pub async fn database_replaced(&self) {
-        if let Ok(links) = self.trust.links() {
-            let _ = links.shards.announce_new_epoch().await;
-            let _ = self.record_claims(&links.shards).await;
-            self.outlast_read_leases(std::time::Instant::now()).await;
-        }
-    }
-
     /// The text of TL.EXPLAIN.
     pub async fn explain(&self, key: &Key) -> String {
         let (map, config) = (&key.map, &key.map.config);

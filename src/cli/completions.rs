@@ -1,3 +1,5 @@
+//! `throughline completions`
+
 use std::io::Write;
 use std::process::ExitCode;
 

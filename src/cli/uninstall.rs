@@ -8,7 +8,7 @@ use anyhow::{Context, ensure};
 use super::ConfigFile;
 use crate::cache::Cache;
 use crate::cache::behind::queue::{self, Backlog};
-use crate::cache::ownership::KeyScan;
+use crate::cache::key_scan::KeyScan;
 use crate::cache::record::Record;
 use crate::cache::shards::{Shard, Shards};
 use crate::postgres::publication;

@@ -79,6 +79,13 @@ pub struct AlsoEvictOn {
     pub columns: Vec<(String, String)>,
 }
 
+impl MapConfig {
+    /// The columns in its key, in order.
+    pub fn placeholders(&self) -> Vec<&str> {
+        placeholders(&self.pattern).collect()
+    }
+}
+
 impl Mode {
     const ALL: [Self; 4] = [Self::ReadThrough, Self::WriteThrough, Self::WriteBehind, Self::Aside];
 

@@ -125,6 +125,13 @@ pub struct PostgresConfig {
     pub pooler: bool,
 }
 
+impl PostgresConfig {
+    /// `None` if the WAL is read as the role in `url`.
+    pub fn replication_role(&self) -> Option<&str> {
+        self.replication_url.as_ref()?.parameters.get_user()
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Changes {
     pub source: Source,

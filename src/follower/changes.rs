@@ -12,6 +12,7 @@ use crate::cache::heartbeat::HEARTBEAT_MESSAGE;
 use crate::cache::scripts::MAX_KEYS;
 use crate::mapping::schema::{Dependent, Schema};
 use crate::postgres::sql::TOKEN_MESSAGE;
+use crate::resp::parse_integer;
 
 const MAX_KEY_BYTES: usize = 4 << 20;
 
@@ -75,9 +76,8 @@ impl Decoder {
                         self.token = Bytes::copy_from_slice(&content[..content.len().min(64)])
                     }
                     HEARTBEAT_MESSAGE => {
-                        self.heartbeat_us = content
-                            .strip_prefix(self.scope.as_bytes())
-                            .and_then(crate::resp::parse_integer);
+                        self.heartbeat_us =
+                            content.strip_prefix(self.scope.as_bytes()).and_then(parse_integer);
                     }
                     _ => {}
                 }

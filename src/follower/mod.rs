@@ -27,7 +27,7 @@ use crate::cache::Cache;
 use crate::cache::record::Record;
 use crate::cache::scripts::new_token;
 use crate::config::Source;
-use crate::postgres::publication;
+use crate::postgres::{DbError, publication};
 use crate::resp::Frame;
 use crate::sabotage;
 
@@ -202,9 +202,9 @@ impl Follower {
 }
 
 /// Publishes the mapped tables, unless something else is missing. Returns what is, with the fixes.
-pub async fn prepare_to_follow(cache: &Cache) -> Result<Vec<String>, crate::postgres::DbError> {
+pub async fn prepare_to_follow(cache: &Cache) -> Result<Vec<String>, DbError> {
     let postgres = cache.config().postgres.clone();
-    let role = postgres.replication_url.as_ref().and_then(|url| url.parameters.get_user());
+    let role = postgres.replication_role();
     let mut faults = publication::missing_prerequisites(&cache.control, role).await?;
     // Setting the publication's options and adding tables are two steps.
     for _ in 0..3 {

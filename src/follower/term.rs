@@ -16,6 +16,7 @@ use super::stream::Stream;
 use super::visibility::Snapshot;
 use super::vouching::Vouching;
 use crate::cache::record::Record;
+use crate::cache::scripts::MAX_KEYS;
 use crate::cache::{Cache, aside, heartbeat};
 use crate::mapping::schema::Schema;
 use crate::sabotage;
@@ -185,7 +186,7 @@ impl<'a> Term<'a> {
         if next.is_some() && self.last_drop.elapsed() < SHORTEST_ROUND {
             sleep_until(self.last_drop + SHORTEST_ROUND).await;
         }
-        let mut budget = 4 * crate::cache::scripts::MAX_KEYS;
+        let mut budget = 4 * MAX_KEYS;
         while let Some(event) = next.take() {
             let event = event?;
             if !matches!(event, ReplicationEvent::KeepAlive { reply_requested: true, .. }) {

@@ -9,7 +9,7 @@ use metrics::counter;
 use super::lease::{Announce, Lease};
 use super::visibility::{Horizon, Snapshot};
 use crate::cache::Cache;
-use crate::cache::ownership::KeyScan;
+use crate::cache::key_scan::KeyScan;
 use crate::cache::record::map_field;
 use crate::mapping::map::Map;
 use crate::mapping::schema::Schema;

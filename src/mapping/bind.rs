@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
-use super::fit::{self, placeholders, value_columns};
+use super::fit::{self, value_columns};
 use super::key_type::KeyType;
 use super::map::{Field, Form, Layout, Lookup, Map, Relation};
 use super::pattern::Pattern;
@@ -69,13 +69,13 @@ fn origins<'a>(
     let source = config.changes.source;
     let own = find(&map.table)?;
     fit::check_map(map, own, source)?;
-    let mut origins = vec![(own, placeholders(map))];
+    let mut origins = vec![(own, map.placeholders())];
     for also in &map.also_evict_on {
         let column_for = |placeholder: &'a str| {
             let renamed = also.columns.iter().find(|(name, _)| name == placeholder);
             renamed.map_or(placeholder, |(_, column)| column.as_str())
         };
-        let columns: Vec<_> = placeholders(map).into_iter().map(column_for).collect();
+        let columns: Vec<_> = map.placeholders().into_iter().map(column_for).collect();
         let table = find(&also.table)?;
         fit::check_source(table, &columns, source)?;
         origins.push((table, columns));

@@ -2,15 +2,7 @@
 
 use super::key_type::KeyType;
 use super::table::{Column, Table, oid, quote};
-use crate::config::{MapConfig, Mode, OnDel, Segment, Shape, Source, TableName};
-
-pub fn placeholders(map: &MapConfig) -> Vec<&str> {
-    let columns = map.pattern.iter().filter_map(|segment| match segment {
-        Segment::Column(name) => Some(name.as_str()),
-        Segment::Literal(_) => None,
-    });
-    columns.collect()
-}
+use crate::config::{MapConfig, Mode, OnDel, Shape, Source, TableName};
 
 pub fn value_columns(map: &MapConfig) -> Vec<&str> {
     match &map.shape {
@@ -31,7 +23,7 @@ pub fn no_such_table(name: &TableName) -> String {
 
 /// Checks a map against its own table.
 pub fn check_map(map: &MapConfig, table: &Table, source: Source) -> Result<(), String> {
-    let key = placeholders(map);
+    let key = map.placeholders();
     check_source(table, &key, source)?;
     for name in &map.ignore_columns {
         column(table, name)?;

@@ -1,3 +1,5 @@
+//! Outgoing connections.
+
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;

@@ -20,6 +20,13 @@ pub struct Connection {
     pub moved: CancellationToken,
 }
 
+impl Connection {
+    /// To a server that is asked for itself, and not as the primary.
+    pub(super) fn fixed(stream: Stream) -> Self {
+        Self { stream, moved: CancellationToken::new() }
+    }
+}
+
 pub struct Endpoint {
     topology: Topology,
     connector: Arc<Connector>,
@@ -163,8 +170,7 @@ impl Endpoint {
         name: &str,
     ) -> Result<(i64, Address), RedisError> {
         let stream = self.connector.open(sentinel, login).await?;
-        let link =
-            Link::spawn(Connection { stream, moved: CancellationToken::new() }, self.timeout, None);
+        let link = Link::spawn(Connection::fixed(stream), self.timeout, None);
         let about = link.call(&["SENTINEL", "MASTER", name]).await?;
         let place = link.call(&["SENTINEL", "GET-MASTER-ADDR-BY-NAME", name]).await?;
         let parse = || {

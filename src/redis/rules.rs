@@ -124,8 +124,9 @@ impl Refresh {
         let (users, open) = match listed {
             Ok(list) => {
                 let lines: Vec<_> = list.items().iter().filter_map(Frame::bytes).cloned().collect();
-                let unchanged = |known: &Rules| matches!(&known.users, Users::Listed { lines: old, .. } if *old == lines);
-                if known.is_some_and(|known| unchanged(&known)) {
+                if let Some(Users::Listed { lines: old, .. }) = known.as_ref().map(|k| &k.users)
+                    && *old == lines
+                {
                     return Ok(());
                 }
                 let acl = Acl::parse(&lines, &commands, self.endpoint.own_login.database);

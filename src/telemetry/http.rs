@@ -1,3 +1,5 @@
+//! The HTTP port.
+
 use std::convert::Infallible;
 use std::future;
 use std::sync::Arc;

@@ -27,7 +27,7 @@ use crate::batch::Batcher;
 use crate::config::{Config, Mode};
 use crate::mapping::map::Key;
 use crate::mapping::schema::Schema;
-use crate::mapping::unit::{Reach, Unit};
+use crate::mapping::unit::{Reach, Step, Unit};
 use crate::redis::RedisError;
 use crate::resp::{Protocol, Writer};
 
@@ -149,7 +149,7 @@ fn is_behind(unit: &Unit) -> bool {
 /// Why a unit that names a write-behind key cannot be queued as one step.
 fn refusal(unit: &Unit) -> Option<String> {
     let is_foreign = |key: &Key| !key.map.writes_behind();
-    let more_than_reads = |step: &crate::mapping::unit::Step| {
+    let more_than_reads = |step: &Step| {
         let is_read =
             |key: &Key| key.map.loads_rows() && key.map.reach(step.op) == Ok(Reach::Nothing);
         step.keys.iter().any(|key| is_foreign(key) && !is_read(key))

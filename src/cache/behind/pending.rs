@@ -7,7 +7,7 @@
 
 use bytes::Bytes;
 
-use crate::mapping::map::{Form, Key, Map, Row};
+use crate::mapping::map::{Field, Form, Key, Map, Row};
 use crate::mapping::shape::{Assignments, RowChange};
 use crate::mapping::table::oid;
 use crate::resp::{Frame, Protocol, ReplyScanner, Writer};
@@ -199,7 +199,7 @@ pub fn empty_row(map: &Map) -> Row {
 /// Of a row that has yet to be inserted, only the key is known.
 fn new_row(key: &Key) -> Row {
     let (lookup, values) = (&key.map.lookup, key.column_values());
-    let cell = |field: &crate::mapping::map::Field| {
+    let cell = |field: &Field| {
         let value = &values[lookup.key_columns.iter().position(|&c| c == field.column)?];
         let column = &lookup.relation.table.columns[field.column];
         let json = match field.form {

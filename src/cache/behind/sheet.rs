@@ -5,7 +5,7 @@ use std::hash::BuildHasher;
 use bytes::Bytes;
 
 use super::pending::{Pending, STAMP};
-use crate::mapping::map::{Form, Key, Map, Row};
+use crate::mapping::map::{Form, Key, Layout, Map, Row};
 use crate::mapping::ops::Value;
 use crate::mapping::shape::RowChange;
 use crate::mapping::unit::{Seen, Step, Unit, View};
@@ -144,9 +144,8 @@ impl<'a> Sheet<'a> {
 pub fn is_blind(step: &Step) -> bool {
     let replaces =
         step.op.name == "mset" || step.op.name == "set" && step.command.args().len() == 3;
-    let is_one_cell = |map: &Map| {
-        matches!(map.layout, crate::mapping::map::Layout::String(_)) && map.expires_at.is_none()
-    };
+    let is_one_cell =
+        |map: &Map| matches!(map.layout, Layout::String(_)) && map.expires_at.is_none();
     replaces && step.keys.iter().all(|key| is_one_cell(&key.map))
 }
 

@@ -14,7 +14,7 @@ use self::compare::{Auditor, Observation};
 use self::findings::Findings;
 use super::ConfigFile;
 use crate::cache::Cache;
-use crate::cache::ownership::KeyScan;
+use crate::cache::key_scan::KeyScan;
 use crate::cache::record::Record;
 use crate::cache::shards::Shard;
 use crate::config::{Config, ConfigError, Mode};

@@ -1,3 +1,5 @@
+//! The checks of Postgres, and of the maps against its tables.
+
 use super::Report;
 use crate::cache::Cache;
 use crate::config::Source;
@@ -66,7 +68,7 @@ async fn check_following(
     report: &mut Report,
 ) -> Result<(), DbError> {
     let (database, postgres) = (&cache.control, cache.config().postgres.clone());
-    let role = postgres.replication_url.as_ref().and_then(|url| url.parameters.get_user());
+    let role = postgres.replication_role();
     let missing = publication::missing_prerequisites(database, role).await?;
     report.expect("wal_level and the role allow following the WAL", &missing);
     report

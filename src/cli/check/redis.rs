@@ -1,3 +1,5 @@
+//! The checks of Redis, and of the proxy's user there.
+
 use std::time::Duration;
 
 use super::Report;

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use arc_swap::ArcSwapOption;
 use futures_util::future::join_all;
 use tokio::sync::Mutex;
-use tokio_util::sync::CancellationToken;
 
 use super::layout::Layout;
 use super::report::Report;
@@ -115,8 +114,7 @@ impl Survey {
             Some(link) => link,
             None => {
                 let stream = self.connector.open(&address, &self.login).await?;
-                let connection = Connection { stream, moved: CancellationToken::new() };
-                Link::spawn(connection, self.connector.timeout, None)
+                Link::spawn(Connection::fixed(stream), self.connector.timeout, None)
             }
         };
         let reply = link.call(&["CLUSTER", "NODES"]).await?;

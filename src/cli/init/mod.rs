@@ -1,37 +1,18 @@
 //! `throughline init`
 
+mod secrets;
+
 use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
 
-use crate::config::{Config, ConfigError, Source, TableName};
+use self::secrets::looks_secret;
+use crate::config::{Config, ConfigError, PostgresUrl, RedisUrl, Source, TableName};
 use crate::mapping::fit;
 use crate::mapping::table::{Column, Table};
 use crate::postgres::catalog::Catalog;
 use crate::postgres::statement::{Record, Statement};
 use crate::postgres::{Database, DbError};
-
-/// These mark a secret wherever they stand in a column's name.
-const SECRET_FRAGMENTS: [&str; 12] = [
-    "password",
-    "passwd",
-    "passphrase",
-    "passcode",
-    "secret",
-    "token",
-    "credential",
-    "apikey",
-    "privatekey",
-    "encrypted",
-    "cardnumber",
-    "creditcard",
-];
-
-/// These do so only as whole words: `pin` is a secret, and `shipping` is not.
-const SECRET_WORDS: [&str; 17] = [
-    "pass", "pwd", "pw", "hash", "digest", "salt", "key", "pin", "otp", "totp", "mfa", "jwt",
-    "ssn", "cvv", "cvc", "iban", "recovery",
-];
 
 /// A table that the search path finds goes without its schema.
 const LIST_TABLES: &str = "
@@ -100,8 +81,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 
 fn header(args: &Args) -> Result<String, ConfigError> {
     let blame = |flag| move |problem| ConfigError::new(format!("{flag}: {problem}"));
-    args.postgres.parse::<crate::config::PostgresUrl>().map_err(blame("--postgres"))?;
-    args.redis.parse::<crate::config::RedisUrl>().map_err(blame("--redis"))?;
+    args.postgres.parse::<PostgresUrl>().map_err(blame("--postgres"))?;
+    args.redis.parse::<RedisUrl>().map_err(blame("--redis"))?;
     Ok(format!(
         "# Every map only reads. Any client that Redis lets read a key can read the columns listed.\n\
          # To keep a password out of this file, use url_file or THROUGHLINE_POSTGRES_URL.\n\n\
@@ -187,34 +168,4 @@ fn map_text(name: &TableName, table: &Table, key: &[String]) -> String {
 /// A JSON string is a TOML string too, and always fits on one line.
 fn quoted(text: &str) -> String {
     serde_json::Value::from(text).to_string()
-}
-
-fn looks_secret(column: &str) -> bool {
-    let mut spaced = String::new();
-    for (previous, letter) in " ".chars().chain(column.chars()).zip(column.chars()) {
-        if previous.is_lowercase() && letter.is_uppercase() {
-            spaced.push(' ');
-        }
-        spaced.extend(letter.to_lowercase());
-    }
-    let words: Vec<_> = spaced.split(|letter: char| !letter.is_alphabetic()).collect();
-    let joined = words.concat();
-    SECRET_FRAGMENTS.iter().any(|fragment| joined.contains(fragment))
-        // A column called just `key` is usually the name of a setting.
-        || joined != "key" && words.iter().any(|word| SECRET_WORDS.contains(word))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::looks_secret;
-
-    #[test]
-    fn secrets_are_told_from_names_that_only_resemble_them() {
-        for secret in ["password_hash", "APIKey", "stripeKey", "reset_token", "SSN", "pin2"] {
-            assert!(looks_secret(secret), "{secret}");
-        }
-        for plain in ["shipping", "key", "keyword", "hashtag", "passenger", "email"] {
-            assert!(!looks_secret(plain), "{plain}");
-        }
-    }
 }
