@@ -57,7 +57,10 @@ async fn print_row<S: Session>(
     // The faults that mean the same to a proxy and to an application.
     let mut shared = faults::mix(Shape::Single);
     shared.retain(|fault| {
-        !matches!(fault, Fault::KillFollower | Fault::FreezeFollower | Fault::Terminate)
+        !matches!(
+            fault,
+            Fault::KillFollower | Fault::FreezeFollower | Fault::Terminate | Fault::Reorder
+        )
     });
     let calm = score(world, seed, 0..rounds, &[], &session).await;
     let troubled = score(world, seed, rounds..2 * rounds, &shared, &session).await;

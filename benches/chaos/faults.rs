@@ -9,6 +9,7 @@ use crate::checker::history::Time;
 use crate::clock::{nanoseconds, sleep_ms};
 use crate::connection::Connection;
 use crate::harness::{Direction, Hold, Relay, slot_of};
+use crate::reorder::reorder;
 use crate::round::Round;
 use crate::topology::{Shape, Topology};
 use crate::workload::pick;
@@ -33,6 +34,8 @@ pub enum Fault {
     Delay(Server),
     /// Holds single connections at steps of the protocol, so that others overtake them.
     Stall(Server),
+    /// Holds steps of the protocol on all proxies at once.
+    Reorder,
     /// The server does the work, and the connection closes before the reply.
     LoseReply(Server),
     Evict,
@@ -59,7 +62,7 @@ impl Fault {
 }
 
 /// Faults that take long to recover from weigh less, so that the cache stays in use.
-const WEIGHTS: [(Fault, usize); 22] = [
+const WEIGHTS: [(Fault, usize); 23] = [
     (Kill, 3),
     (KillFollower, 1),
     (Terminate, 2),
@@ -71,6 +74,7 @@ const WEIGHTS: [(Fault, usize); 22] = [
     (Delay(Postgres), 4),
     (Stall(Redis), 8),
     (Stall(Postgres), 8),
+    (Reorder, 8),
     (LoseReply(Redis), 5),
     (LoseReply(Postgres), 5),
     (Evict, 3),
@@ -87,7 +91,7 @@ const WEIGHTS: [(Fault, usize); 22] = [
 /// Each fault that `shape` allows, as often as its weight.
 pub fn mix(shape: Shape) -> Vec<Fault> {
     let allowed = |fault| match fault {
-        Cut(Redis) | Delay(Redis) | Stall(Redis) | LoseReply(Redis) | RestoreRedis => {
+        Cut(Redis) | Delay(Redis) | Stall(Redis) | LoseReply(Redis) | Reorder | RestoreRedis => {
             shape == Shape::Single
         }
         FailOver => shape != Shape::Single,
@@ -113,6 +117,9 @@ pub async fn inflict(fault: Fault, world: &World, round: &Round, mut rng: Rng) {
     let span = round.clock.since(start);
     if matches!(fault, Freeze | FreezeFollower | Cut(Redis) | Stall(Redis) | LoseReply(Redis)) {
         round.conditions.lock().outages.push((node, span));
+    }
+    if fault == Reorder {
+        round.conditions.lock().outages.extend((0..NODES).map(|node| (node, span)));
     }
     round.faults.lock().push((fault, node, span));
 }
@@ -142,6 +149,11 @@ impl<'a> Strike<'a> {
             Cut(server) => self.cut(server).await,
             Delay(server) => self.delay(server).await,
             Stall(server) => return self.stall(server).await,
+            Reorder => {
+                // The same for the whole round, since two such faults may overlap.
+                let witness = self.round.seed as usize % NODES;
+                return reorder(self.world, witness, &mut self.rng).await;
+            }
             LoseReply(server) => return self.lose_reply(server).await,
             Evict => return self.limit_memory(true).await,
             OutOfMemory => return self.limit_memory(false).await,

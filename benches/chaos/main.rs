@@ -12,6 +12,7 @@ mod counters;
 mod faults;
 #[path = "../../proto-tests/harness/mod.rs"]
 mod harness;
+mod reorder;
 mod round;
 mod sabotage;
 mod strategies;

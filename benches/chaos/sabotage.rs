@@ -3,9 +3,11 @@
 use std::time::{Duration, Instant};
 
 use crate::campaign::Campaign;
-use crate::faults::Fault::{self, Delay, FreezeFollower, RestoreRedis, Stall, StallCommits};
+use crate::faults::Fault::{
+    self, Delay, FreezeFollower, Reorder, RestoreRedis, Stall, StallCommits,
+};
 use crate::faults::Server::{Postgres, Redis};
-use crate::workload::{Plan, SqlWriter, Write};
+use crate::workload::{ALIASED, Plan, SqlWriter, Write};
 use crate::world::Setup;
 
 /// A rule, and the part of the usual faults and workload that needs it.
@@ -38,10 +40,12 @@ fn evicting(plan: &mut Plan) {
     (plan.write_percent, plan.writes_a_second) = (plan.write_percent.max(20), 600);
 }
 
-/// No eviction clears a wrong copy, and the map that is never stored shows the newer commit.
+/// Few writers, since each one clears a wrong copy. The map that is never stored shows the newer
+/// commit meanwhile.
 fn overlapping(plan: &mut Plan) {
     writing(plan, &[Write::Set]);
-    (plan.write_percent, plan.writes_a_second) = (plan.write_percent.max(20), 600);
+    (plan.write_percent, plan.writes_a_second, plan.longest_pipeline) = (25, 60, 2);
+    (plan.rows.table, plan.deletes) = (ALIASED, false);
 }
 
 /// Copies live long enough to be hit.
@@ -75,7 +79,7 @@ const fn leased(name: &'static str) -> Rule {
 /// `shared-load` is not here: without it, loads are repeated but no reply is wrong.
 pub const RULES: [Rule; 15] = [
     Rule { aim: evicting, ..race("intent") },
-    Rule { aim: overlapping, ..race("overlap") },
+    Rule { faults: &[Reorder], aim: overlapping, ..race("overlap") },
     race("writer-cas"),
     race("reader-cas"),
     Rule { faults: &[StallCommits], aim: |plan| sql_only(plan, true), ..race("visibility") },

@@ -39,7 +39,8 @@ pub trait Session: Send + 'static {
 struct Group {
     plan: Plan,
     round: Arc<Round>,
-    writes: AtomicU64,
+    /// Each node has its share of the budget, or the fastest would make all the writes.
+    writes: [AtomicU64; NODES],
 }
 
 pub async fn record<S: Session>(
@@ -48,7 +49,7 @@ pub async fn record<S: Session>(
     plan: Plan,
     session: &impl Fn(usize) -> S,
 ) -> History {
-    let group = Arc::new(Group { plan, round: round.clone(), writes: AtomicU64::new(0) });
+    let group = Arc::new(Group { plan, round: round.clone(), writes: Default::default() });
     let mut clients = JoinSet::new();
     for client in 0..CLIENTS {
         clients.spawn(group.clone().run_client(client, session(client % NODES)));
@@ -74,12 +75,12 @@ impl Group {
         self.plan.silent_after_strikes.is_some_and(|strikes| self.round.strikes() >= strikes)
     }
 
-    fn claim_write(&self) -> bool {
+    fn claim_write(&self, node: usize) -> bool {
         let elapsed = (self.round.clock.now() / BURST + 1) * BURST;
-        let budget = self.plan.writes_a_second * (elapsed / 1_000_000) as u64 / 1000;
+        let budget = self.plan.writes_a_second * (elapsed / 1_000_000) as u64 / 1000 / NODES as u64;
         let spend = |writes| (writes < budget).then_some(writes + 1);
         !self.is_silent()
-            && self.writes.try_update(Ordering::Relaxed, Ordering::Relaxed, spend).is_ok()
+            && self.writes[node].try_update(Ordering::Relaxed, Ordering::Relaxed, spend).is_ok()
     }
 
     async fn run_client(
@@ -94,7 +95,7 @@ impl Group {
                 sleep_ms(BACK_OFF_MS).await;
                 continue;
             }
-            let requests = generator.pipeline(|| self.claim_write());
+            let requests = generator.pipeline(|| self.claim_write(client % NODES));
             let (first, call, route) = (operations.len(), clock.now(), Route::Node(client % NODES));
             operations
                 .extend(requests.into_iter().map(|asked| unanswered(client, route, asked, call)));
