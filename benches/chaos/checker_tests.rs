@@ -13,6 +13,7 @@ use checker::{Promise, Verdict, count_stale_reads, judge};
 
 const A: i64 = 2 * STRIDE;
 const B: i64 = 3 * STRIDE;
+const C: i64 = 4 * STRIDE;
 const BOUND: Time = 1000;
 
 fn operation(call: Time, end: Time, steps: &[(Action, Answer)]) -> Operation {
@@ -49,6 +50,24 @@ fn unknown(call: Time, action: Action) -> Operation {
         outcome: Outcome::Unknown,
         ..operation(call, call + 1, &[(action, Answer::Silent)])
     }
+}
+
+fn set_both(call: Time, end: Time) -> Operation {
+    operation(call, end, &[(Set(A), Answer::Silent), (Set(B), Answer::Silent)])
+}
+
+fn get_both(call: Time, values: [Value; 2]) -> Operation {
+    operation(call, call + 10, &values.map(|value| (Read, Answer::Value(value))))
+}
+
+fn on_second_row(mut operation: Operation) -> Operation {
+    operation.steps[0].row = 1;
+    operation
+}
+
+/// An SQL write that never has to show, so that no read of the first row is linearizable.
+fn pending_sql() -> Operation {
+    Operation { client: 6, route: Route::Sql, ..unknown(0, Set(C)) }
 }
 
 fn calm() -> Conditions {
@@ -137,10 +156,21 @@ fn nil_needs_a_delete_that_is_still_current() {
 
 #[test]
 fn a_torn_read_is_rejected() {
-    let both = operation(0, 100, &[(Set(A), Answer::Silent), (Set(B), Answer::Silent)]);
-    let read = |a, b| operation(10, 20, &[(Read, Answer::Value(a)), (Read, Answer::Value(b))]);
-    assert_eq!(broken(&calm(), &[both.clone(), read(Some(A), Some(B))]), None);
-    assert_eq!(broken(&calm(), &[both, read(Some(A), INITIAL)]), Some(Promise::Order));
+    let seeing = |values| [set_both(0, 100), get_both(10, values)];
+    assert_eq!(broken(&calm(), &seeing([Some(A), Some(B)])), None);
+    assert_eq!(broken(&calm(), &seeing([Some(A), INITIAL])), Some(Promise::Order));
+}
+
+#[test]
+fn a_torn_read_is_excused_only_by_the_loss_of_that_write() {
+    let seeing = |values| [pending_sql(), set_both(10, 100), get_both(30, values)];
+    assert_eq!(broken(&calm(), &seeing([Some(C), Some(B)])), None);
+    assert_eq!(broken(&calm(), &seeing([INITIAL, Some(B)])), Some(Promise::Order));
+    assert_eq!(broken(&losing(20, None), &seeing([INITIAL, Some(B)])), None);
+
+    let lost = Operation { client: 1, ..set(0, 100, C) };
+    let history = [lost, set_both(10, 100), get_both(30, [Some(A), INITIAL])];
+    assert_eq!(broken(&losing(5, None), &history), Some(Promise::Order));
 }
 
 #[test]
@@ -151,6 +181,68 @@ fn nothing_passes_a_write_in_a_pipeline() {
     assert_eq!(broken(&calm(), &[read(Some(A)), set(0, 10, A)]), Some(Promise::Order));
     let other = Operation { client: 1, ..set(0, 10, A) };
     assert_eq!(broken(&calm(), &[other, read(Some(A)), read(INITIAL)]), Some(Promise::Order));
+}
+
+#[test]
+fn an_sql_write_excuses_no_disorder_among_other_writes() {
+    let read = |value| Operation { end: 10, ..get(1, value) };
+    let beside_sql = |pipeline: &[_]| broken(&calm(), &[&[pending_sql()], pipeline].concat());
+    assert_eq!(beside_sql(&[set(1, 10, A), read(Some(C)), read(Some(A))]), None);
+    assert_eq!(beside_sql(&[read(Some(C)), read(INITIAL)]), None);
+    assert_eq!(beside_sql(&[set(1, 10, A), read(INITIAL)]), Some(Promise::Order));
+    assert_eq!(beside_sql(&[read(Some(A)), set(1, 10, A)]), Some(Promise::Order));
+    assert_eq!(beside_sql(&[set(1, 10, A), set(1, 10, B), read(Some(A))]), Some(Promise::Order));
+    assert!(beside_sql(&[set(1, 10, A), set(1, 10, B), get(20, Some(A))]).is_some());
+    let other = Operation { client: 1, ..set(1, 10, A) };
+    assert_eq!(beside_sql(&[other, read(Some(A)), read(INITIAL)]), Some(Promise::Order));
+}
+
+#[test]
+fn a_read_behind_a_write_is_excused_only_if_the_finish_may_be_lost() {
+    let pipeline = [set(10, 100, A), Operation { end: 100, ..get(10, INITIAL) }];
+    assert_eq!(broken(&losing(20, None), &pipeline), Some(Promise::Order));
+    assert_eq!(broken(&losing(20, Some(0)), &pipeline), None);
+    let outages = vec![(0, Span { start: 90, end: 95 })];
+    assert_eq!(broken(&Conditions { outages, ..losing(20, None) }, &pipeline), None);
+}
+
+#[test]
+fn the_writes_of_a_pipeline_land_in_order() {
+    let ending_in = |value| [set(0, 10, A), set(0, 10, B), get(20, Some(value))];
+    assert_eq!(broken(&calm(), &ending_in(B)), None);
+    assert_eq!(broken(&calm(), &ending_in(A)), Some(Promise::Linearizable));
+    assert_eq!(broken(&calm(), &[increment(0, STRIDE + 1), increment(0, STRIDE + 2)]), None);
+    assert!(broken(&calm(), &[increment(0, STRIDE + 2), increment(0, STRIDE + 1)]).is_some());
+    assert_eq!(broken(&calm(), &[unknown(0, Set(A)), set(0, 10, B), get(20, Some(A))]), None);
+}
+
+#[test]
+fn a_pipeline_keeps_its_order_across_rows() {
+    let (first, second) = (set(0, 100, A), on_second_row(set(0, 100, B)));
+    let watcher = |values| Operation { client: 1, ..get_both(10, values) };
+    let seeing = |values| [first.clone(), second.clone(), watcher(values)];
+    assert_eq!(broken(&calm(), &seeing([Some(A), INITIAL])), None);
+    assert_eq!(broken(&calm(), &seeing([INITIAL, Some(B)])), Some(Promise::Linearizable));
+
+    // The watcher shows that the second row was written first.
+    let other = Operation { client: 2, ..first };
+    let read = |value| Operation { end: 100, ..get(0, value) };
+    let reading = |value| [read(value), second.clone(), other.clone(), watcher([INITIAL, Some(B)])];
+    assert_eq!(broken(&calm(), &reading(INITIAL)), None);
+    assert_eq!(broken(&calm(), &reading(Some(A))), Some(Promise::Linearizable));
+}
+
+#[test]
+fn a_new_proxy_shows_what_was_committed_before_its_start() {
+    let history = [sql(0, 10, A), get(50, INITIAL)];
+    let starting = |node, at, rest| Conditions { starts: vec![(node, at)], ..rest };
+    assert_eq!(broken(&starting(0, 20, calm()), &history), Some(Promise::FreshStart));
+    for (node, at) in [(1, 20), (0, 5), (0, 60)] {
+        assert_eq!(broken(&starting(node, at, calm()), &history), None);
+    }
+    let restored = |at| starting(0, 20, losing(at, Some(0)));
+    assert_eq!(broken(&restored(12), &history), Some(Promise::FreshStart));
+    assert_eq!(broken(&restored(30), &history), None);
 }
 
 #[test]

@@ -143,8 +143,8 @@ struct Strike<'a> {
 impl<'a> Strike<'a> {
     async fn run(&mut self, fault: Fault, node: usize) -> bool {
         match fault {
-            Kill | KillFollower => self.restart(libc::SIGKILL).await,
-            Terminate => self.restart(libc::SIGTERM).await,
+            Kill | KillFollower => self.restart(node, libc::SIGKILL).await,
+            Terminate => self.restart(node, libc::SIGTERM).await,
             Freeze | FreezeFollower => self.freeze(fault == FreezeFollower).await,
             Cut(server) => self.cut(server).await,
             Delay(server) => self.delay(server).await,
@@ -207,7 +207,7 @@ impl<'a> Strike<'a> {
     }
 
     /// Half the time, the proxy dies between a commit and its `finish`.
-    async fn restart(&mut self, signal: i32) {
+    async fn restart(&mut self, node: usize, signal: i32) {
         let mut slot = self.node.proxy.lock().await;
         let Some(proxy) = slot.take() else {
             std::mem::take(&mut *self.node.life.lock()).cancel();
@@ -223,6 +223,7 @@ impl<'a> Strike<'a> {
         held.into_iter().for_each(Hold::cut);
         self.node.forget_address();
         drop(proxy);
+        self.round.conditions.lock().starts.push((node, self.round.clock.now()));
         *slot = self.node.start_proxy().await;
     }
 

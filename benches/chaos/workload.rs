@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use smallvec::{SmallVec, smallvec};
 
-use crate::checker::history::{Action, Form, INITIAL, Map, Rows, STRIDE, Step, Value};
+use crate::checker::history::{Action, Form, INITIAL, MAX_CLIENTS, Map, Rows, STRIDE, Step, Value};
 
 /// Mapped by its id alone. Its rows may be deleted and inserted again.
 pub const PLAIN: &str = "plain";
@@ -51,9 +51,11 @@ pub struct Plan {
     /// Bounds the search for an order, whose cost grows with the square of the writes.
     pub writes_a_second: u64,
     pub longest_pipeline: usize,
+    /// Few, since a dead proxy leaves the outcome of them all unknown.
+    pub writes_a_pipeline: usize,
     pub deletes: bool,
-    /// A proxy answers each MULTI in turn, but a run of other reads together.
-    pub reads_in_transactions: bool,
+    /// The share of reads that are a MULTI.
+    pub transaction_percent: u8,
     pub sql_writer: Option<SqlWriter>,
     /// Writes stop once this many faults have struck, so that none covers up the damage.
     pub silent_after_strikes: Option<usize>,
@@ -73,8 +75,9 @@ impl Plan {
             write_percent: 10,
             writes_a_second: u32::MAX.into(),
             longest_pipeline: 1,
+            writes_a_pipeline: 1,
             deletes: false,
-            reads_in_transactions: false,
+            transaction_percent: 0,
             sql_writer: None,
             silent_after_strikes: None,
         }
@@ -92,8 +95,9 @@ impl Plan {
             write_percent: if sql_alone { 0 } else { write_percent },
             writes_a_second,
             longest_pipeline: pick(rng, &[1, 8, 64, 256]),
+            writes_a_pipeline: pick(rng, &[1, 2, 4]),
             deletes: table == PLAIN && rng.bool(),
-            reads_in_transactions: rng.u8(..3) == 0,
+            transaction_percent: pick(rng, &[0, 0, 0, 15, 15, 90]),
             sql_writer,
             silent_after_strikes: (rng.u8(..3) == 0).then(|| rng.usize(1..=4)),
         }
@@ -124,22 +128,21 @@ pub struct Generator {
 }
 
 impl Generator {
-    /// Clients take their values from separate series, which needs fewer clients than this.
-    const SERIES: i64 = 10;
-
     pub fn new(plan: Plan, client: usize, seed: u64) -> Self {
-        assert!((client as i64) < Self::SERIES);
+        // Clients take their values from separate series.
+        assert!(client < MAX_CLIENTS);
         let next_value = client as i64 * STRIDE;
         Self { plan, rng: Rng::with_seed(seed), next_value, last_seen: [INITIAL; 2] }
     }
 
-    /// Reads, and among them one write at most, if `may_write` allows it.
+    /// Reads, and among them the writes that `may_write` allows.
     pub fn pipeline(&mut self, mut may_write: impl FnMut() -> bool) -> Vec<Request> {
-        let mut wrote = false;
+        let mut writes_left = self.plan.writes_a_pipeline;
         let length = self.rng.usize(1..=self.plan.longest_pipeline);
         let request = |_| {
-            let writes = !wrote && self.rng.u8(..100) < self.plan.write_percent && may_write();
-            wrote |= writes;
+            let writes =
+                writes_left > 0 && self.rng.u8(..100) < self.plan.write_percent && may_write();
+            writes_left -= usize::from(writes);
             if writes { self.write() } else { self.read() }
         };
         (0..length).map(request).collect()
@@ -152,7 +155,7 @@ impl Generator {
     }
 
     fn fresh_value(&mut self) -> i64 {
-        self.next_value += Self::SERIES * STRIDE;
+        self.next_value += MAX_CLIENTS as i64 * STRIDE;
         self.next_value
     }
 
@@ -166,15 +169,13 @@ impl Generator {
 
     fn read(&mut self) -> Request {
         let (row, maps) = (self.rng.usize(..2), self.plan.maps());
-        let kinds = if self.plan.reads_in_transactions { 110 } else { 92 };
-        match if self.plan.basic { 0 } else { self.rng.u8(..kinds) } {
-            ..75 => (Form::Single, smallvec![self.read_of(row, maps)]),
-            75..92 => {
-                let strings: Vec<_> =
-                    maps.iter().copied().filter(|&map| map != Map::Hash).collect();
-                (Form::Batch, [row, 1 - row].map(|row| self.read_of(row, &strings)).into())
-            }
-            _ => (Form::Transaction, [row, 1 - row].map(|row| self.read_of(row, maps)).into()),
+        if self.rng.u8(..100) < self.plan.transaction_percent {
+            (Form::Transaction, [row, 1 - row].map(|row| self.read_of(row, maps)).into())
+        } else if !self.plan.basic && self.rng.u8(..5) == 0 {
+            let strings: Vec<_> = maps.iter().copied().filter(|&map| map != Map::Hash).collect();
+            (Form::Batch, [row, 1 - row].map(|row| self.read_of(row, &strings)).into())
+        } else {
+            (Form::Single, smallvec![self.read_of(row, maps)])
         }
     }
 

@@ -1,6 +1,7 @@
 //! What clients asked of one pair of rows, what they were told, and when.
 
 use std::fmt;
+use std::ops::Range;
 
 use smallvec::SmallVec;
 
@@ -8,6 +9,9 @@ use smallvec::SmallVec;
 pub type Time = i64;
 /// Later than everything, with room left to add a duration.
 pub const NEVER: Time = Time::MAX / 2;
+
+/// A history's clients are numbered below this.
+pub const MAX_CLIENTS: usize = 10;
 
 /// A row's value; `None` when the row does not exist.
 pub type Value = Option<i64>;
@@ -134,7 +138,7 @@ pub enum Form {
     Transaction,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Route {
     Node(usize),
     Sql,
@@ -171,6 +175,10 @@ impl Operation {
         self.is_write() && self.outcome != Outcome::Refused
     }
 
+    pub fn shares_pipeline_with(&self, other: &Self) -> bool {
+        (self.client, self.call) == (other.client, other.call)
+    }
+
     pub fn acknowledged(&self) -> Time {
         if self.outcome == Outcome::Answered { self.end } else { NEVER }
     }
@@ -199,6 +207,14 @@ pub struct History {
 }
 
 impl History {
+    /// The places of each pipeline's operations.
+    pub fn pipelines(&self) -> impl Iterator<Item = Range<usize>> {
+        self.operations.chunk_by(Operation::shares_pipeline_with).scan(0, |end, pipeline| {
+            *end += pipeline.len();
+            Some(*end - pipeline.len()..*end)
+        })
+    }
+
     pub fn describe(&self, index: usize) -> String {
         let operation = &self.operations[index];
         let commands: Vec<_> =

@@ -1,13 +1,16 @@
 //! Hands a history to porcupine, with a model of two rows.
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
 use porcupine_rs::{CheckResult, Model};
 use smallvec::SmallVec;
 
-use super::history::{Action, Answer, INITIAL, Operation, Step, Value, is_unique};
+use super::history::{
+    Action, Answer, History, INITIAL, MAX_CLIENTS, Operation, Outcome, Step, Value, is_unique,
+};
 use super::versions::Versions;
 use super::{Promise, Verdict, Violation};
 
@@ -25,23 +28,44 @@ struct Row {
     audience: usize,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct State {
+    rows: [Row; 2],
+    /// For each client, the place in the history just past its latest answered write so far.
+    progress: [usize; MAX_CLIENTS],
+}
+
+#[derive(Clone, Debug)]
+struct Request {
+    steps: SmallVec<[Step; 2]>,
+    client: usize,
+    /// The client's progress that puts this between the writes around it in its pipeline.
+    turn: RangeInclusive<usize>,
+    /// The client's progress afterwards, at least.
+    progress: usize,
+    audiences: Arc<Audiences>,
+}
+
 /// A unique value never comes back, so the model refuses to replace one that a step has yet to
 /// find. That loses no valid order, and ends a wrong one at once instead of many steps later.
 #[derive(Clone)]
 struct TwoRows;
 
 impl Model for TwoRows {
-    type State = [Row; 2];
-    type Op = (SmallVec<[Step; 2]>, Arc<Audiences>);
+    type State = State;
+    type Op = Request;
     /// The operation's place in the history.
     type Metadata = usize;
 
     fn init() -> Self::State {
-        [Row { value: INITIAL, audience: 0 }; 2]
+        State { rows: [Row { value: INITIAL, audience: 0 }; 2], progress: [0; MAX_CLIENTS] }
     }
 
-    fn step(state: &Self::State, (steps, audiences): &Self::Op) -> (bool, Self::State) {
-        let mut rows = *state;
+    fn step(state: &Self::State, request: &Request) -> (bool, Self::State) {
+        let Request { steps, client, turn, audiences, .. } = request;
+        let State { mut rows, mut progress } = *state;
+        let in_turn = turn.contains(&progress[*client]);
+        progress[*client] = progress[*client].max(request.progress);
         let fits = steps.iter().all(|step| {
             let Row { value, audience } = &mut rows[step.row];
             let before = *value;
@@ -52,7 +76,7 @@ impl Model for TwoRows {
                     || std::mem::take(audience)
                         == *audiences.get(&(step.row, before)).unwrap_or(&0))
         });
-        (fits, rows)
+        (in_turn && fits, State { rows, progress })
     }
 }
 
@@ -101,13 +125,20 @@ pub fn check(versions: &Versions, strict: &[bool]) -> Result<Verdict, Violation>
         }
     }
     let audiences = Arc::new(audiences);
+    let turns = turns(versions.history);
     let searched: Vec<porcupine_rs::Operation<TwoRows>> = (chosen.into_iter())
         .map(|index| porcupine_rs::Operation {
             client_id: None,
             call_time: operations[index].call,
             // A reply that precedes the call is the staleness check's to report.
             return_time: versions.committed[index].max(operations[index].call + 1),
-            op: (operations[index].steps.clone(), audiences.clone()),
+            op: Request {
+                steps: operations[index].steps.clone(),
+                client: operations[index].client,
+                turn: turns[index].clone(),
+                progress: if is_answered_write(&operations[index]) { index + 1 } else { 0 },
+                audiences: audiences.clone(),
+            },
             metadata: Some(index),
         })
         .collect();
@@ -121,6 +152,27 @@ pub fn check(versions: &Versions, strict: &[bool]) -> Result<Verdict, Violation>
             dead_end(&searched),
         )),
     }
+}
+
+fn is_answered_write(operation: &Operation) -> bool {
+    operation.is_write() && operation.outcome == Outcome::Answered
+}
+
+/// Nothing passes a write in its pipeline, except that a write of unknown outcome may land late.
+fn turns(history: &History) -> Vec<RangeInclusive<usize>> {
+    let mut turns = Vec::with_capacity(history.operations.len());
+    for pipeline in history.pipelines() {
+        let writes =
+            pipeline.clone().filter(|&index| is_answered_write(&history.operations[index]));
+        let writes: Vec<_> = writes.collect();
+        turns.extend(pipeline.map(|index| {
+            let after = writes.iter().rfind(|&&write| write < index).map_or(0, |write| write + 1);
+            let is_answered = history.operations[index].outcome == Outcome::Answered;
+            let before = writes.iter().find(|&&write| is_answered && write > index);
+            after..=before.copied().unwrap_or(usize::MAX)
+        }));
+    }
+    turns
 }
 
 /// Leaves out reads that the others imply, since the search is exponential in concurrency.
@@ -160,9 +212,10 @@ fn dead_end(searched: &[porcupine_rs::Operation<TwoRows>]) -> Vec<usize> {
     let stuck_at = left.iter().map(|&index| operations[index].return_time).min().unwrap_or(0);
     let state = (longest.iter())
         .fold(TwoRows::init(), |state, &index| TwoRows::step(&state, &operations[index].op).1);
-    let needs_state = |step: &Step| unique_value_found(step) == Some(state[step.row].value);
+    let needs_state = |step: &Step| unique_value_found(step) == Some(state.rows[step.row].value);
     let candidates = left.into_iter().filter(|&index| {
-        operations[index].call_time <= stuck_at || operations[index].op.0.iter().any(needs_state)
+        operations[index].call_time <= stuck_at
+            || operations[index].op.steps.iter().any(needs_state)
     });
     let context = longest.iter().rev().take(PROOF_CONTEXT).copied();
     context.chain(candidates).filter_map(|index| operations[index].metadata).collect()

@@ -9,8 +9,8 @@ mod versions;
 
 use std::fmt;
 
-use deadlines::{Conditions, Span};
-use history::{History, Outcome, Route};
+use deadlines::{Conditions, Deadline, Span};
+use history::{History, Operation, Outcome, Route};
 use versions::Versions;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +18,7 @@ pub enum Promise {
     Committed,
     Linearizable,
     BoundedStaleness,
+    FreshStart,
     Order,
 }
 
@@ -61,8 +62,13 @@ pub fn judge(history: &History, conditions: &Conditions) -> Result<Judgement, Vi
     if let Some(violation) = staleness::wrong_reads(&versions, conditions).next() {
         return Err(violation);
     }
-    let strict = strict_operations(&versions, conditions);
-    order::check(&versions, &strict)?;
+    let deadline = |(write, &committed): (&Operation, _)| {
+        write.may_have_written().then(|| conditions.deadline(write, committed, &conditions.losses))
+    };
+    let deadlines: Vec<_> =
+        history.operations.iter().zip(&versions.committed).map(deadline).collect();
+    order::check(&versions, &deadlines)?;
+    let strict = strict_operations(&history.operations, &deadlines);
     let verdict = linearizability::check(&versions, &strict)?;
     Ok(Judgement { verdict, strict: strict.iter().filter(|&&strict| strict).count() })
 }
@@ -74,17 +80,12 @@ pub fn count_stale_reads(history: &History) -> usize {
 }
 
 /// Marks the answered operations, but for cached reads that overlap an excused write of their row.
-fn strict_operations(versions: &Versions, conditions: &Conditions) -> Vec<bool> {
-    let operations = &versions.history.operations;
+fn strict_operations(operations: &[Operation], deadlines: &[Option<Deadline>]) -> Vec<bool> {
     let mut excuses: [Vec<Span>; 2] = Default::default();
-    for (write, &committed) in operations.iter().zip(&versions.committed) {
-        if !write.may_have_written() {
-            continue;
-        }
-        let deadline = conditions.deadline(write, committed, &conditions.losses);
-        if let Some(start) = deadline.excused_from.filter(|&start| start <= deadline.shows_by) {
+    for (write, deadline) in operations.iter().zip(deadlines) {
+        if let Some(excuse) = deadline.and_then(Deadline::excuse) {
             for step in write.steps.iter().filter(|step| step.is_write()) {
-                excuses[step.row].push(Span { start, end: deadline.shows_by });
+                excuses[step.row].push(excuse);
             }
         }
     }
@@ -112,6 +113,7 @@ impl fmt::Display for Promise {
             Self::Committed => "OK means committed, once",
             Self::Linearizable => "writes through a proxy are linearizable",
             Self::BoundedStaleness => "SQL writes show within max_staleness",
+            Self::FreshStart => "a proxy shows every write committed before its start",
             Self::Order => "order holds",
         })
     }

@@ -1,7 +1,9 @@
 //! Finds reads of a value that nobody wrote, or that a newer write should have replaced by then.
 
+use std::collections::BTreeMap;
+
 use super::deadlines::{Conditions, Loss};
-use super::history::{NEVER, Time, milliseconds};
+use super::history::{NEVER, Route, Time, milliseconds};
 use super::versions::Versions;
 use super::{Promise, Violation};
 
@@ -10,7 +12,7 @@ struct Due {
     by: Time,
     write: usize,
     write_due: Time,
-    excused: bool,
+    promise: Promise,
 }
 
 /// One violation for each read that is wrong, built only when asked for.
@@ -18,12 +20,9 @@ pub fn wrong_reads<'a>(
     versions: &'a Versions,
     conditions: &'a Conditions,
 ) -> impl Iterator<Item = Violation> + 'a {
-    // A loss excuses only reads that end after it begins, so each has its own schedule.
-    let schedules: Vec<[Vec<Due>; 2]> = (0..=conditions.losses.len())
-        .map(|count| {
-            [0, 1].map(|row| schedule(versions, conditions, &conditions.losses[..count], row))
-        })
-        .collect();
+    // A loss excuses only reads that end after it begins, and a start binds only its own proxy. So
+    // there is a schedule for each number of losses and each route.
+    let mut schedules = BTreeMap::new();
     let operations = &versions.history.operations;
     operations.iter().enumerate().filter_map(move |(index, read)| {
         let losses = conditions.losses.partition_point(|loss| loss.during.start <= read.end);
@@ -37,12 +36,14 @@ pub fn wrong_reads<'a>(
                     versions.attempt(step.row, value).into_iter().chain([index]),
                 ));
             };
-            let schedule = &schedules[losses][step.row];
+            let schedule = schedules.entry((losses, read.route, step.row)).or_insert_with(|| {
+                schedule(versions, conditions, &conditions.losses[..losses], read.route, step.row)
+            });
             let due = schedule[..schedule.partition_point(|due| due.by < read.call)].last()?;
-            (source.committed < operations[due.write].call).then(|| {
+            versions.precedes(source, due.write).then(|| {
                 let older = source.writer.into_iter().flat_map(|at| [at, versions.witness[at]]);
                 Violation::new(
-                    if due.excused { Promise::BoundedStaleness } else { Promise::Linearizable },
+                    due.promise,
                     format!(
                         "a read returned an old value {:.3} ms after a newer one had to show",
                         milliseconds(read.call - due.write_due)
@@ -55,7 +56,13 @@ pub fn wrong_reads<'a>(
     })
 }
 
-fn schedule(versions: &Versions, conditions: &Conditions, losses: &[Loss], row: usize) -> Vec<Due> {
+fn schedule(
+    versions: &Versions,
+    conditions: &Conditions,
+    losses: &[Loss],
+    route: Route,
+    row: usize,
+) -> Vec<Due> {
     let operations = &versions.history.operations;
     let mut schedule = Vec::new();
     for (write, operation) in operations.iter().enumerate() {
@@ -64,13 +71,22 @@ fn schedule(versions: &Versions, conditions: &Conditions, losses: &[Loss], row: 
             && operation.steps.iter().any(|step| step.row == row && step.value_written().is_some())
         {
             let deadline = conditions.deadline(operation, committed, losses);
-            let (by, excused) = (deadline.shows_by, deadline.excused_from.is_some());
-            schedule.push(Due { by, write, write_due: by, excused });
+            let by = match route {
+                Route::Node(node) => conditions.shows_through(node, deadline),
+                Route::Sql => deadline.shows_by,
+            };
+            let promise = match deadline.excused_from {
+                _ if by < deadline.shows_by => Promise::FreshStart,
+                Some(_) => Promise::BoundedStaleness,
+                None => Promise::Linearizable,
+            };
+            schedule.push(Due { by, write, write_due: by, promise });
         }
     }
     schedule.sort_by_key(|due| due.by);
+    let begun = |due: &Due| (operations[due.write].call, due.write);
     for at in 1..schedule.len() {
-        if operations[schedule[at].write].call < operations[schedule[at - 1].write].call {
+        if begun(&schedule[at]) < begun(&schedule[at - 1]) {
             schedule[at] = Due { by: schedule[at].by, ..schedule[at - 1] };
         }
     }

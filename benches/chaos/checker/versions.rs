@@ -12,6 +12,8 @@ pub struct Source {
     /// `None` for the initial value.
     pub writer: Option<usize>,
     pub committed: Time,
+    /// No other write could have made the value.
+    pub is_certain: bool,
 }
 
 pub struct Versions<'a> {
@@ -81,11 +83,15 @@ impl<'a> Versions<'a> {
     /// kindest to the cache. `None` if no write explains the value.
     pub fn source(&self, row: usize, value: Value, time: Time) -> Option<Source> {
         if value == INITIAL {
-            return Some(Source { writer: None, committed: -1 });
+            return Some(Source { writer: None, committed: -1, is_certain: true });
         }
         let begun = |&&writer: &&usize| self.history.operations[writer].call <= time;
         let known = (self.writers.get(&(row, value)).into_iter().flatten().filter(begun))
-            .map(|&writer| Source { writer: Some(writer), committed: self.committed[writer] })
+            .map(|&writer| Source {
+                writer: Some(writer),
+                committed: self.committed[writer],
+                is_certain: is_unique(value),
+            })
             .max_by_key(|source| source.committed);
         let could_be_a_sum = value.is_some_and(|value| value > 0 && value % STRIDE != 0);
         if !could_be_a_sum || (known.is_some() && is_unique(value)) {
@@ -93,7 +99,22 @@ impl<'a> Versions<'a> {
         }
         let committed = self.first_seen.get(&(row, value)).copied().unwrap_or(NEVER);
         let increment = self.unanswered_increments[row].iter().find(begun);
-        increment.map(|&writer| Source { writer: Some(writer), committed }).or(known)
+        increment
+            .map(|&writer| Source { writer: Some(writer), committed, is_certain: false })
+            .or(known)
+    }
+
+    /// Whether `write` must replace the value from `source`: it began after that had committed, or
+    /// came later in its pipeline.
+    pub fn precedes(&self, source: Source, write: usize) -> bool {
+        let operations = &self.history.operations;
+        let is_ahead_in_pipeline = |writer: usize| {
+            writer < write
+                && operations[writer].outcome == Outcome::Answered
+                && operations[writer].shares_pipeline_with(&operations[write])
+        };
+        source.committed < operations[write].call
+            || (source.is_certain && source.writer.is_some_and(is_ahead_in_pipeline))
     }
 
     /// An operation that tried to write `value`, whatever it was told.
