@@ -4,6 +4,15 @@ use serde_json::Value;
 
 use crate::harness::{Direction, ProxyConfig, Relay, Stack, USER_MAPS, USERS};
 
+const BEHIND_MAP: &str = r#"
+[[map]]
+key = "visits:<id>"
+table = "users"
+mode = "write-behind"
+string = "visits"
+on_del = "evict"
+"#;
+
 /// For the audit only, which waits this long before its second look at a key.
 fn hasty(config: ProxyConfig) -> ProxyConfig {
     config.set("changes.max_staleness", "50ms")
@@ -71,6 +80,65 @@ async fn a_write_between_its_two_reads_is_no_mismatch_even_twice_over() {
     };
     let (result, ()) = tokio::join!(audit(&config, 0), overtake_both_looks);
     assert_eq!(result["checked"], 1);
+}
+
+#[tokio::test]
+async fn it_compares_write_behind_keys_unless_a_write_is_pending() {
+    let stack = Stack::start(USERS).await;
+    let config = stack.proxy(BEHIND_MAP).set("changes.source", "proxy-only");
+    let proxy = config.start().await;
+    let locker = stack.postgres.sql().await;
+    locker.execute("BEGIN; SELECT FROM users WHERE id = 1 FOR UPDATE").await;
+    assert_eq!(proxy.call("SET visits:1 7").await, "OK");
+    assert_eq!(proxy.call("MGET visits:2 visits:3").await.texts(), ["0", "0"]);
+    stack.sql.execute("UPDATE users SET visits = 9 WHERE id = 2").await;
+
+    // A read would cache the queued value, but each attempt to drain it drops the copy again.
+    proxy.kill().await;
+    assert_eq!(stack.redis.client().await.call("SET visits:1 7").await, "OK");
+    let result = audit(&hasty(config.clone()).arg("--repair"), 1).await;
+    assert_eq!(mismatched_keys(&result), ["visits:2"]);
+    assert_eq!([&result["checked"], &result["pending"]], [2, 1]);
+    config.run("audit").await.assert_mentions("skipped until their queued writes land: 1");
+
+    drop(locker);
+    let proxy = config.start_untrusted().await;
+    stack.sql.wait_for("SELECT visits FROM users WHERE id = 1", "7").await;
+    assert_eq!(proxy.call("MGET visits:1 visits:2").await.texts(), ["7", "9"]);
+}
+
+#[tokio::test]
+async fn queued_writes_that_are_rejected_during_both_looks_are_no_mismatch() {
+    let stack = Stack::start(USERS).await;
+    let config = stack.proxy(BEHIND_MAP).set("changes.source", "proxy-only");
+    assert!(config.start().await.terminate().await.success());
+    // Each look finds a copy of a queued value, and then a queue that has given that value up.
+    let mut redis = stack.redis.client().await;
+    assert_eq!(redis.call("SET visits:1 -1").await, "OK");
+    let relay = Relay::to(stack.redis.address()).await;
+    let first = relay.hold(Direction::ToServer, "HEXISTS");
+    let replace_the_copy = async {
+        first.reached().await;
+        assert_eq!(redis.call("SET visits:1 -2").await, "OK");
+        first.release();
+    };
+    let config = hasty(config);
+    let held = config.clone().redis_via(&relay);
+    let (result, ()) = tokio::join!(audit(&held, 0), replace_the_copy);
+    assert_eq!(result["checked"], 1);
+    assert_eq!(mismatched_keys(&audit(&config, 1).await), ["visits:1"]);
+}
+
+#[tokio::test]
+async fn it_says_that_it_skips_an_aside_map() {
+    let stack = Stack::start(USERS).await;
+    let config = stack.proxy("[[map]]\nkey = 'page:<id>'\ntable = 'users'\nmode = 'aside'");
+    let proxy = config.start().await;
+    assert_eq!(proxy.call("SET page:1 rendered").await, "OK");
+    config.run("audit").await.assert_mentions("map 'page:<id>' is skipped");
+    let result = audit(&config.arg("--repair"), 0).await;
+    assert_eq!(result["checked"], 0);
+    assert!(result["notes"][0].as_str().unwrap().contains("aside"));
 }
 
 #[tokio::test]

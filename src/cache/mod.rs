@@ -190,6 +190,11 @@ impl Cache {
         Ok(loaded)
     }
 
+    /// The rows as Postgres has them, whatever is queued for them.
+    pub async fn load_committed(&self, keys: Vec<Key>) -> Result<Vec<Loaded>, DbError> {
+        self.loader.load(keys).await
+    }
+
     pub fn standby(&self) -> Option<&Database> {
         Some(&self.standby_loader.as_ref()?.standby.as_ref()?.database)
     }

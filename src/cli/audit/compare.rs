@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use bytes::Bytes;
 use futures_util::future::try_join_all;
 
+use crate::cache::behind::queue;
 use crate::cache::scripts::EVICT;
 use crate::cache::shards::{Shard, Shards};
 use crate::cache::{Cache, Loaded};
@@ -41,12 +42,14 @@ pub struct Observation {
     row: Content,
     /// The transaction that wrote the row, or 0 if there is no row.
     version: u32,
+    /// A write was queued, so the copy may run ahead of the row.
+    pub is_pending: bool,
 }
 
 impl Observation {
     pub fn discrepancy(&self) -> Option<&'static str> {
         match (&self.copy, &self.row) {
-            (copy, row) if copy == row => None,
+            (copy, row) if copy == row || self.is_pending => None,
             (Content::WrongType, _) => Some("has the wrong Redis type"),
             (Content::Absent, _) => Some("is cached as absent, but Postgres has it"),
             (_, Content::Absent) => Some("is cached, but Postgres does not have it"),
@@ -59,7 +62,8 @@ impl Observation {
     fn has_lasted_since(&self, earlier: &Self) -> bool {
         let same_copy = self.copy == earlier.copy && self.deadline_ms == earlier.deadline_ms;
         let same_row = self.version != 0 && self.version == earlier.version;
-        same_copy || same_row
+        // Queued writes that Postgres rejects or that cancel out leave the row as it was.
+        same_copy || (same_row && !self.key.map.writes_behind())
     }
 }
 
@@ -81,8 +85,11 @@ impl Auditor {
         let copies = try_join_all(keys.iter().map(|key| self.read_copy(key, now_ms)))
             .await
             .context("Redis")?;
-        let rows = self.cache.load(keys.to_vec()).await.map_err(|failure| anyhow!(failure.0))?;
-        let observation = |((key, copy), row): ((&Key, Option<_>), Loaded)| {
+        // Between the two: a write that the copy shows and that has left the queue is in the row.
+        let pending =
+            try_join_all(keys.iter().map(|key| self.is_pending(key))).await.context("Redis")?;
+        let rows = self.cache.load_committed(keys.to_vec()).await.context("Postgres")?;
+        let observation = |(((key, copy), is_pending), row): (((&Key, Option<_>), _), Loaded)| {
             let (copy, deadline_ms) = copy?;
             Some(Observation {
                 key: key.clone(),
@@ -90,9 +97,10 @@ impl Auditor {
                 deadline_ms,
                 row: row.value.into(),
                 version: row.version,
+                is_pending,
             })
         };
-        Ok(keys.iter().zip(copies).zip(rows).filter_map(observation).collect())
+        Ok(keys.iter().zip(copies).zip(pending).zip(rows).filter_map(observation).collect())
     }
 
     /// Looks again, and returns the suspects that are really wrong.
@@ -116,6 +124,15 @@ impl Auditor {
             shard.run(shard.call(&EVICT).key(&key.name).number(0)).await.context("Redis")?;
         }
         Ok(())
+    }
+
+    async fn is_pending(&self, key: &Key) -> Result<bool, RedisError> {
+        if !key.map.writes_behind() {
+            return Ok(false);
+        }
+        let Shard { link, names, .. } = self.shards.home();
+        let [_, pending, ..] = queue::keys(names);
+        Ok(link.call(&[b"HEXISTS", pending.as_bytes(), &key.name]).await?.integer() == Some(1))
     }
 
     async fn redis_time_ms(&self) -> Result<i64, RedisError> {

@@ -12,6 +12,8 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct Findings {
     checked: usize,
+    /// Write-behind keys that were left out.
+    pending: usize,
     /// By key, since SCAN may return one twice.
     mismatches: BTreeMap<String, Mismatch>,
     notes: Vec<String>,
@@ -30,6 +32,7 @@ impl Default for Findings {
     fn default() -> Self {
         Self {
             checked: 0,
+            pending: 0,
             mismatches: BTreeMap::new(),
             notes: Vec::new(),
             progress_shown: Instant::now(),
@@ -38,8 +41,9 @@ impl Default for Findings {
 }
 
 impl Findings {
-    pub fn count(&mut self, keys: usize) {
-        self.checked += keys;
+    pub fn count(&mut self, checked: usize, pending: usize) {
+        self.checked += checked;
+        self.pending += pending;
     }
 
     pub fn note(&mut self, note: String) {
@@ -69,11 +73,14 @@ impl Findings {
         let mut out = io::stdout().lock();
         if as_json {
             let mismatches: Vec<_> = self.mismatches.values().collect();
-            let result = serde_json::json!({ "checked": self.checked, "mismatches": mismatches, "notes": self.notes });
+            let result = serde_json::json!({ "checked": self.checked, "pending": self.pending, "mismatches": mismatches, "notes": self.notes });
             return writeln!(out, "{result}");
         }
         for note in &self.notes {
             writeln!(out, "note: {note}")?;
+        }
+        if self.pending > 0 {
+            writeln!(out, "note: keys skipped until their queued writes land: {}", self.pending)?;
         }
         for Mismatch { key, problem, repaired, .. } in self.mismatches.values() {
             writeln!(

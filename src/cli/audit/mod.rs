@@ -97,8 +97,9 @@ async fn audit(config: Config, args: &Args) -> anyhow::Result<Findings> {
 
 fn is_auditable(map: &Map, record: &Record, findings: &mut Findings) -> bool {
     let (auditable, note) = match map.config.mode {
-        Mode::Aside => (false, "is skipped: only the application knows what its values should be"),
-        Mode::WriteBehind => (false, "is skipped: its keys run ahead of Postgres by design"),
+        Mode::Aside => {
+            (false, "is skipped: only the application knows what an aside value should be")
+        }
         _ if !record.owned.contains(&map.pattern.signature()) => {
             (false, "is skipped: no proxy has claimed its keys in this Redis")
         }
@@ -168,7 +169,8 @@ impl Walk<'_> {
         for batch in keys.chunks(MAX_BATCH.min(self.args.rate as usize)) {
             self.pace(batch.len()).await;
             let observations = self.auditor.observe(batch).await?;
-            self.findings.count(observations.len());
+            let pending = observations.iter().filter(|seen| seen.is_pending).count();
+            self.findings.count(observations.len() - pending, pending);
             for suspect in observations.into_iter().filter(|seen| seen.discrepancy().is_some()) {
                 self.suspects.push(suspect);
                 self.last_suspected = Instant::now();
