@@ -180,10 +180,7 @@ impl<'a> Strike<'a> {
     }
 
     fn link(&self, server: Server) -> &'a Relay {
-        match server {
-            Redis => &self.node.redis_link,
-            Postgres => &self.node.postgres_link,
-        }
+        self.node.link(server)
     }
 
     /// A key in play, which also picks a shard.

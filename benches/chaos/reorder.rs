@@ -11,13 +11,44 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, timeout_at};
 
 use crate::clock::sleep_ms;
+use crate::faults::Server::{self, Postgres, Redis};
 use crate::harness::{Direction, Relay};
 use crate::world::World;
 
 const LENGTH: Duration = Duration::from_millis(600);
-const STEP_HOLD_MS: Range<f64> = 15.0..200.0;
-/// Longer, since each `invalidate` that gets through repairs whatever the other holds did.
-const FOLLOWER_HOLD_MS: Range<f64> = 150.0..400.0;
+const SHORT_MS: Range<f64> = 15.0..200.0;
+/// For invalidations, each of which repairs whatever the other holds did.
+const LONG_MS: Range<f64> = 150.0..400.0;
+
+struct Step {
+    server: Server,
+    direction: Direction,
+    pattern: &'static str,
+    /// Within these, each doubling of a hold is as likely as the next.
+    lengths_ms: Range<f64>,
+    /// How likely a fault is to hold this step of a proxy.
+    percent: u8,
+}
+
+const fn request(server: Server, pattern: &'static str, percent: u8) -> Step {
+    Step { server, direction: Direction::ToServer, pattern, lengths_ms: SHORT_MS, percent }
+}
+
+static FOLLOWER_STEP: Step = Step { lengths_ms: LONG_MS, ..request(Redis, "\ninvalidate\r", 100) };
+static CLIENT_STEPS: [Step; 6] = [
+    // The start of a write's transaction.
+    request(Postgres, "READ COMMITTED", 80),
+    request(Postgres, "COMMIT\0", 15),
+    request(Redis, "\nbegin\r", 15),
+    request(Redis, "\nfill\r", 15),
+    request(Redis, "\nfinish\r", 80),
+    // An invalidation on its way to the local cache.
+    Step {
+        direction: Direction::ToClient,
+        lengths_ms: LONG_MS,
+        ..request(Redis, "\nmessage\r", 30)
+    },
+];
 
 /// A held script also holds the later ones of its proxy, so the clients of `witness` are spared to
 /// see the result. Returns whether anything was held.
@@ -25,39 +56,20 @@ pub async fn reorder(world: &World, witness: usize, rng: &mut Rng) -> bool {
     let until = Instant::now() + LENGTH;
     let mut holders = Vec::new();
     for (index, node) in world.nodes.iter().enumerate() {
-        let mut hold = |link, step, lengths, rng| {
-            holders.push(hold_repeatedly(link, step, lengths, until, rng))
-        };
-        hold(&node.redis_link, "\ninvalidate\r", FOLLOWER_HOLD_MS, rng.fork());
-        // Each with the percentage of faults that hold it. The first is a write's BEGIN.
-        let steps = [
-            (&node.postgres_link, "READ COMMITTED", 80),
-            (&node.postgres_link, "COMMIT\0", 15),
-            (&node.redis_link, "\nbegin\r", 15),
-            (&node.redis_link, "\nfill\r", 15),
-            (&node.redis_link, "\nfinish\r", 80),
-        ];
-        for (link, step, percent) in steps {
-            if index != witness && rng.u8(..100) < percent {
-                hold(link, step, STEP_HOLD_MS, rng.fork());
+        for step in CLIENT_STEPS.iter().filter(|_| index != witness).chain([&FOLLOWER_STEP]) {
+            if rng.u8(..100) < step.percent {
+                holders.push(hold_repeatedly(node.link(step.server), step, until, rng.fork()));
             }
         }
     }
     join_all(holders).await.contains(&true)
 }
 
-/// Within `lengths_ms`, each doubling of a hold is as likely as the next.
-async fn hold_repeatedly(
-    link: &Relay,
-    step: &str,
-    lengths_ms: Range<f64>,
-    until: Instant,
-    mut rng: Rng,
-) -> bool {
-    let Range { start: shortest, end: longest } = lengths_ms;
+async fn hold_repeatedly(link: &Relay, step: &Step, until: Instant, mut rng: Rng) -> bool {
+    let Range { start: shortest, end: longest } = step.lengths_ms;
     let mut hit = false;
     while Instant::now() < until {
-        let held = link.hold(Direction::ToServer, step);
+        let held = link.hold(step.direction, step.pattern);
         if timeout_at(until, held.reached()).await.is_ok() {
             hit = true;
             sleep_ms((shortest * (longest / shortest).powf(rng.f64())) as u64).await;

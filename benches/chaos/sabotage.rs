@@ -54,6 +54,12 @@ fn rare_writes(plan: &mut Plan) {
     (plan.write_percent, plan.writes_a_second) = (2, 40);
 }
 
+/// Each write keeps its key out of the cache for a whole lease.
+fn rarer_writes(plan: &mut Plan) {
+    rare_writes(plan);
+    (plan.write_percent, plan.writes_a_second) = (10, 4);
+}
+
 fn sql_only(plan: &mut Plan, waits: bool) {
     (plan.sql_writer, plan.write_percent) = (Some(SqlWriter { waits }), 0);
 }
@@ -72,18 +78,18 @@ const fn race(name: &'static str) -> Rule {
 }
 
 const fn leased(name: &'static str) -> Rule {
-    let faults = &[Stall(Redis), Delay(Redis)];
-    Rule { faults, aim: rare_writes, read_lease: Duration::from_millis(300), ..race(name) }
+    let faults = &[Reorder];
+    Rule { faults, aim: rarer_writes, read_lease: Duration::from_millis(300), ..race(name) }
 }
 
 /// `shared-load` is not here: without it, loads are repeated but no reply is wrong.
 pub const RULES: [Rule; 15] = [
-    Rule { aim: evicting, ..race("intent") },
+    Rule { faults: &[Stall(Redis), Reorder], aim: evicting, ..race("intent") },
     Rule { faults: &[Reorder], aim: overlapping, ..race("overlap") },
     race("writer-cas"),
     race("reader-cas"),
     Rule { faults: &[StallCommits], aim: |plan| sql_only(plan, true), ..race("visibility") },
-    Rule { faults: &[Delay(Redis), Stall(Redis)], aim: rare_writes, ..race("barrier") },
+    Rule { faults: &[Delay(Redis), Stall(Redis), Reorder], aim: rare_writes, ..race("barrier") },
     race("placeholder"),
     leased("writer-wait"),
     leased("reader-wait"),

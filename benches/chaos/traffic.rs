@@ -77,8 +77,9 @@ impl Group {
 
     fn claim_write(&self, node: usize) -> bool {
         let elapsed = (self.round.clock.now() / BURST + 1) * BURST;
-        let budget = self.plan.writes_a_second * (elapsed / 1_000_000) as u64 / 1000 / NODES as u64;
-        let spend = |writes| (writes < budget).then_some(writes + 1);
+        let budget = self.plan.writes_a_second * (elapsed / 1_000_000) as u64 / 1000;
+        let share = (budget + node as u64) / NODES as u64;
+        let spend = |writes| (writes < share).then_some(writes + 1);
         !self.is_silent()
             && self.writes[node].try_update(Ordering::Relaxed, Ordering::Relaxed, spend).is_ok()
     }

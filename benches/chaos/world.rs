@@ -9,6 +9,7 @@ use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use crate::connection::Connection;
+use crate::faults::Server;
 use crate::harness::{Postgres, Proxy, ProxyConfig, Relay};
 use crate::topology::{Shape, Topology};
 use crate::workload::{ALIASED, PLAIN};
@@ -102,6 +103,13 @@ impl Node {
         };
         *node.proxy.lock().await = node.start_proxy().await;
         Arc::new(node)
+    }
+
+    pub fn link(&self, server: Server) -> &Relay {
+        match server {
+            Server::Redis => &self.redis_link,
+            Server::Postgres => &self.postgres_link,
+        }
     }
 
     pub async fn start_proxy(&self) -> Option<Proxy> {
