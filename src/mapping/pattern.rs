@@ -84,7 +84,7 @@ impl Pattern {
 
     #[inline]
     fn walk<'a>(&self, key: &'a [u8], mut visit: impl FnMut(Cow<'a, [u8]>)) -> Option<()> {
-        let mut rest = key.strip_prefix(self.prefix.as_bytes())?;
+        let mut rest = key.get(self.prefix.len()..).filter(|_| starts(key, &self.prefix))?;
         let (last, inner) = self.placeholders.split_last()?;
         for Placeholder { key_type, followed_by } in inner {
             // A separator may also occur inside a value, as "-" does in a UUID or a date.
@@ -94,9 +94,16 @@ impl Pattern {
             visit(value);
             rest = &rest[end + followed_by.len()..];
         }
-        visit(last.key_type.normalise(rest.strip_suffix(last.followed_by.as_bytes())?)?);
+        let (value, end) = rest.split_at(rest.len().checked_sub(last.followed_by.len())?);
+        visit(last.key_type.normalise(value).filter(|_| starts(end, &last.followed_by))?);
         Some(())
     }
+}
+
+/// On some processors `memcmp` takes a hundred nanoseconds to compare with an empty string.
+#[inline]
+fn starts(text: &[u8], literal: &str) -> bool {
+    literal.is_empty() || text.starts_with(literal.as_bytes())
 }
 
 #[cfg(test)]

@@ -149,19 +149,19 @@ impl RequestScanner {
                 Some(b'*') => {}
                 Some(_) => return self.scan_inline(buffer),
             }
-            let Some(end) = length_line(buffer, 0, "too big mbulk count string")? else {
+            let Some((count, next)) = length(buffer, 0, "too big mbulk count string")? else {
                 return Ok(None);
             };
-            let count = parse_integer(&buffer[1..end])
+            let count = count
                 .filter(|&count| count <= i64::from(i32::MAX))
                 .ok_or_else(|| ProtocolError::new("invalid multibulk length"))?;
             if count > 10 && !limits.authenticated {
                 return Err(ProtocolError::new("unauthenticated multibulk length"));
             }
             if count <= 0 {
-                return Ok(Some(Request::Empty { len: end + 2 }));
+                return Ok(Some(Request::Empty { len: next }));
             }
-            (self.position, self.args_left) = (end + 2, count as usize);
+            (self.position, self.args_left) = (next, count as usize);
         }
         let first = spans.len();
         while self.args_left > 0 {
@@ -197,27 +197,43 @@ impl RequestScanner {
     }
 }
 
-#[inline]
-fn length_line(buffer: &[u8], at: usize, too_big: &str) -> Result<Option<usize>, ProtocolError> {
+/// The number on the line at `at`, if it is one, and where the next line starts.
+type Length = (Option<i64>, usize);
+
+#[inline(always)]
+fn length(buffer: &[u8], at: usize, too_big: &str) -> Result<Option<Length>, ProtocolError> {
+    let digit = |byte: u8| i64::from(byte - b'0');
+    // Nearly every length has one digit or two.
+    match buffer[at..] {
+        [b'$' | b'*', ones @ b'0'..=b'9', b'\r', b'\n', ..] => {
+            Ok(Some((Some(digit(ones)), at + 4)))
+        }
+        [b'$' | b'*', tens @ b'1'..=b'9', ones @ b'0'..=b'9', b'\r', b'\n', ..] => {
+            Ok(Some((Some(digit(tens) * 10 + digit(ones)), at + 5)))
+        }
+        _ => any_length(buffer, at, too_big),
+    }
+}
+
+fn any_length(buffer: &[u8], at: usize, too_big: &str) -> Result<Option<Length>, ProtocolError> {
     match line_end(buffer, at) {
         None if buffer.len() - at > MAX_LINE => Err(ProtocolError::new(too_big)),
         // Redis 7 skips the byte after a CR unseen, but later versions hang up, and a shared
         // connection must carry only what every version reads as we do.
         Some(end) if buffer[end + 1] != b'\n' => Err(ProtocolError::new("invalid CRLF in request")),
-        end => Ok(end),
+        end => Ok(end.map(|end| (buffer.get(at + 1..end).and_then(parse_integer), end + 2))),
     }
 }
 
 #[inline]
 fn bulk(buffer: &[u8], at: usize, limits: Limits) -> Result<Option<Span>, ProtocolError> {
-    let Some(line) = length_line(buffer, at, "too big bulk count string")? else {
+    let Some((len, start)) = length(buffer, at, "too big bulk count string")? else {
         return Ok(None);
     };
     if buffer[at] != b'$' {
         return Err(ProtocolError(format!("expected '$', got '{}'", char::from(buffer[at]))));
     }
-    let start = line + 2;
-    let len = parse_integer(&buffer[at + 1..line])
+    let len = len
         .and_then(|len| usize::try_from(len).ok())
         .filter(|&len| len <= limits.max_bulk && start + len <= u32::MAX as usize)
         .ok_or_else(|| ProtocolError::new("invalid bulk length"))?;

@@ -56,6 +56,7 @@ pub struct Client {
     /// The CLIENT CACHING that applies to the next command or transaction.
     pub caching: Option<Box<Command>>,
     stop: Pin<Box<WaitForCancellationFutureOwned>>,
+    awaits_stop: bool,
     /// Set once no more commands will be read.
     ending: bool,
     pub has_new_input: bool,
@@ -82,6 +83,7 @@ impl Client {
             caching: None,
             // A token of its own, so that clients do not contend for one list of waiters.
             stop: Box::pin(shared.stop.child_token().cancelled_owned()),
+            awaits_stop: false,
             ending: false,
             has_new_input: false,
             shared,
@@ -139,6 +141,12 @@ impl Client {
             return if blocked { Poll::Ready(Err(Hangup)) } else { Poll::Pending };
         }
         match self.wire.poll_read(cx) {
+            // Polling takes a lock, and once is enough to be woken.
+            Poll::Pending
+                if std::mem::replace(&mut self.awaits_stop, true) && !self.shared.is_stopping() =>
+            {
+                Poll::Pending
+            }
             Poll::Pending => self.stop.as_mut().poll(cx).map(|()| {
                 self.ending = true;
                 Ok(())

@@ -1,11 +1,12 @@
 //! A socket with a buffer each way. An idle one holds no memory.
 
 use std::io;
+use std::mem::MaybeUninit;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::BytesMut;
-use tokio::io::AsyncWrite;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::io::poll_read_buf;
 
 use crate::net::Stream;
@@ -31,14 +32,18 @@ impl Wire {
 
     /// Ready with 0 at the end of the stream.
     pub fn poll_read(&mut self, cx: &mut Context) -> Poll<io::Result<usize>> {
-        if self.input.capacity() - self.input.len() < READ_SIZE / 4 {
-            self.input.reserve(READ_SIZE);
+        if !self.input.is_empty() {
+            if self.input.capacity() - self.input.len() < READ_SIZE / 4 {
+                self.input.reserve(READ_SIZE);
+            }
+            return poll_read_buf(Pin::new(&mut self.stream), cx, &mut self.input);
         }
-        let read = poll_read_buf(Pin::new(&mut self.stream), cx, &mut self.input);
-        if read.is_pending() && self.input.is_empty() {
-            self.input = BytesMut::new();
-        }
-        read
+        // Most reads are small or find nothing, and the stack is cheaper than a fresh buffer.
+        let mut space = [MaybeUninit::uninit(); READ_SIZE];
+        let mut space = ReadBuf::uninit(&mut space);
+        let read = Pin::new(&mut self.stream).poll_read(cx, &mut space);
+        self.input = space.filled().into();
+        read.map_ok(|()| self.input.len())
     }
 
     /// Ready once all output has been sent.
