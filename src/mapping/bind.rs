@@ -45,7 +45,8 @@ pub fn bind(config: &Config, tables: &Tables, refused: &HashMap<usize, String>) 
         config,
         relations: relations(fitting),
         lookups: Vec::new(),
-        schema: Schema::default(),
+        routes: Vec::new(),
+        dependents: Vec::new(),
     };
     for (map, origins) in config.maps.iter().zip(&checked) {
         let route = match origins {
@@ -54,9 +55,9 @@ pub fn bind(config: &Config, tables: &Tables, refused: &HashMap<usize, String>) 
                 Route::unusable(map, format!("{}: map '{}': {fault}", map.origin, map.key))
             }
         };
-        binder.schema.routes.push(route);
+        binder.routes.push(route);
     }
-    binder.schema
+    Schema::new(binder.routes, binder.dependents)
 }
 
 /// The map's own table comes first.
@@ -132,7 +133,8 @@ struct Binder<'a> {
     config: &'a Config,
     relations: HashMap<u32, Arc<Relation>>,
     lookups: Vec<Arc<Lookup>>,
-    schema: Schema,
+    routes: Vec<Route>,
+    dependents: Vec<Dependent>,
 }
 
 impl Binder<'_> {
@@ -171,7 +173,7 @@ impl Binder<'_> {
         for (table, columns) in origins {
             let relation = self.relations[&table.oid].clone();
             let fields = columns.iter().map(|name| field(&relation, name, Form::Text)).collect();
-            self.schema.dependents.push(Dependent { map: map.clone(), relation, fields });
+            self.dependents.push(Dependent { map: map.clone(), relation, fields });
         }
         Route { config: config.clone(), pattern, map: Ok(map) }
     }
@@ -202,7 +204,7 @@ impl Binder<'_> {
             other.prefix().starts_with(pattern.prefix())
                 || pattern.prefix().starts_with(other.prefix())
         };
-        let earlier = self.schema.routes.iter().map(|route| &route.pattern).filter(overlapping);
+        let earlier = self.routes.iter().map(|route| &route.pattern).filter(overlapping);
         let members: Vec<_> = match &map.shape {
             Shape::Hash(members) | Shape::Json(members) => {
                 members.iter().map(|m| &m.name).collect()

@@ -7,6 +7,7 @@ pub mod key_type;
 pub mod map;
 pub mod ops;
 pub mod pattern;
+mod prefixes;
 pub mod schema;
 pub mod shape;
 pub mod slot;

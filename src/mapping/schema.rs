@@ -7,12 +7,14 @@ use bytes::Bytes;
 
 use super::map::{Key, Map, Relation, Row};
 use super::pattern::Pattern;
+use super::prefixes::Prefixes;
 use crate::config::MapConfig;
 
 #[derive(Debug, Default)]
 pub struct Schema {
     pub routes: Vec<Route>,
     pub dependents: Vec<Dependent>,
+    prefixes: Prefixes,
 }
 
 #[derive(Debug)]
@@ -33,16 +35,22 @@ pub struct Dependent {
 }
 
 impl Schema {
+    pub(super) fn new(routes: Vec<Route>, dependents: Vec<Dependent>) -> Self {
+        let prefixes = Prefixes::new(routes.iter().map(|route| route.pattern.prefix()));
+        Self { routes, dependents, prefixes }
+    }
+
     /// The schema before the catalog has been read: keys that may be mapped get `reason`.
     pub fn unbound(maps: &[MapConfig], reason: &str) -> Self {
         let routes = maps.iter().map(|config| Route::unusable(config, reason.to_owned())).collect();
-        Self { routes, dependents: Vec::new() }
+        Self::new(routes, Vec::new())
     }
 
     /// The first route that `key` matches, and the key's normal form.
     #[inline]
     pub fn route<'k>(&self, key: &'k [u8]) -> Option<(&Route, Cow<'k, [u8]>)> {
-        self.routes.iter().find_map(|route| Some((route, route.pattern.normalise(key)?)))
+        let mut routes = self.prefixes.candidates(key).iter().map(|&nth| &self.routes[nth]);
+        routes.find_map(|route| Some((route, route.pattern.normalise(key)?)))
     }
 
     /// `None` for a key that is unmapped, or whose map cannot be used.
