@@ -1,11 +1,15 @@
 //! Batching without timers: whatever arrives during one round trip forms the next.
 
 use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, oneshot};
+use tokio::time::Instant;
 
 /// A batch that takes longer than this no longer holds up the next.
 const SLOW: Duration = Duration::from_millis(2);
@@ -18,30 +22,65 @@ pub trait Work: Send + Sync + 'static {
     const MAX_WEIGHT: usize;
     /// How many slow batches may run beside the current one.
     const MAX_SLOW: usize;
+    /// Whether the tasks that are ready to run go first, so that their jobs join the batch.
+    const GATHERS: bool = true;
 
     /// Returns one output for each job, in order.
     fn run(&self, jobs: Vec<Self::Job>) -> impl Future<Output = Vec<Self::Output>> + Send;
 }
 
+/// Work that answers each job in its own time. The next batch starts once `start` returns.
+pub trait StagedWork: Send + Sync + 'static {
+    type Job: Send;
+    type Output: Send;
+
+    const MAX_WEIGHT: usize;
+    const MAX_SLOW: usize;
+    const GATHERS: bool;
+
+    fn start(
+        &self,
+        jobs: Vec<Self::Job>,
+        answers: Vec<oneshot::Sender<Self::Output>>,
+    ) -> impl Future<Output = ()> + Send;
+}
+
+impl<W: Work> StagedWork for W {
+    type Job = W::Job;
+    type Output = W::Output;
+
+    const MAX_WEIGHT: usize = W::MAX_WEIGHT;
+    const MAX_SLOW: usize = W::MAX_SLOW;
+    const GATHERS: bool = W::GATHERS;
+
+    async fn start(&self, jobs: Vec<W::Job>, answers: Vec<oneshot::Sender<W::Output>>) {
+        for (output, answer) in self.run(jobs).await.into_iter().zip(answers) {
+            let _ = answer.send(output);
+        }
+    }
+}
+
 /// A job only ever joins a batch that has not started, so its work is all done after it arrived.
 /// The queue is bounded by its callers, each of which waits for its own job.
-pub struct Batcher<W: Work>(Arc<Shared<W>>);
+pub struct Batcher<W: StagedWork>(Arc<Shared<W>>);
 
-struct Shared<W: Work> {
+struct Shared<W: StagedWork> {
     work: W,
     queue: Mutex<Queue<W>>,
     slow_batches: Arc<Semaphore>,
 }
 
-struct Queue<W: Work> {
+struct Queue<W: StagedWork> {
     waiting: VecDeque<(W::Job, usize, oneshot::Sender<W::Output>)>,
     running: bool,
+    on_arrival: Option<Waker>,
 }
 
-impl<W: Work> Batcher<W> {
+impl<W: StagedWork> Batcher<W> {
     pub fn new(work: W) -> Self {
-        let queue = Mutex::new(Queue { waiting: VecDeque::new(), running: false });
-        Self(Arc::new(Shared { work, queue, slow_batches: Arc::new(Semaphore::new(W::MAX_SLOW)) }))
+        let queue = Queue { waiting: VecDeque::new(), running: false, on_arrival: None };
+        let slow_batches = Arc::new(Semaphore::new(W::MAX_SLOW));
+        Self(Arc::new(Shared { work, queue: Mutex::new(queue), slow_batches }))
     }
 
     /// Queues the job at once. Dropping the receiver before its batch starts withdraws it.
@@ -51,28 +90,31 @@ impl<W: Work> Batcher<W> {
         queue.waiting.push_back((job, weight, sender));
         if !std::mem::replace(&mut queue.running, true) {
             tokio::spawn(self.0.clone().drain());
+        } else if let Some(waker) = queue.on_arrival.take() {
+            waker.wake();
         }
         receiver
     }
 }
 
-impl<W: Work> Shared<W> {
+impl<W: StagedWork> Shared<W> {
     async fn drain(self: Arc<Self>) {
+        // Setting a timer costs a system call, and putting it off does not.
+        let mut timer = pin!(tokio::time::sleep(SLOW));
         loop {
-            // Lets the clients that are ready to run join this batch.
-            tokio::task::yield_now().await;
-            let (jobs, senders) = self.take();
+            if W::GATHERS {
+                tokio::task::yield_now().await;
+            }
+            let (jobs, answers) = self.take();
             if jobs.is_empty() {
                 return;
             }
-            let shared = self.clone();
-            let mut batch = Box::pin(async move {
-                for (output, sender) in shared.work.run(jobs).await.into_iter().zip(senders) {
-                    let _ = sender.send(output);
-                }
-            });
+            let (shared, started) = (self.clone(), Instant::now());
+            let mut batch = Box::pin(async move { shared.work.start(jobs, answers).await });
             let slow = async {
-                tokio::time::sleep(SLOW).await;
+                self.arrival().await;
+                timer.as_mut().reset(started + SLOW);
+                timer.as_mut().await;
                 self.slow_batches.clone().acquire_owned().await
             };
             tokio::select! {
@@ -86,9 +128,21 @@ impl<W: Work> Shared<W> {
         }
     }
 
+    /// Resolves once a job is waiting.
+    async fn arrival(&self) {
+        poll_fn(|cx| {
+            let mut queue = self.queue.lock();
+            queue.on_arrival = queue.waiting.is_empty().then(|| cx.waker().clone());
+            if queue.waiting.is_empty() { Poll::Pending } else { Poll::Ready(()) }
+        })
+        .await;
+    }
+
     fn take(&self) -> (Vec<W::Job>, Vec<oneshot::Sender<W::Output>>) {
         let mut queue = self.queue.lock();
-        let (mut jobs, mut senders, mut total) = (Vec::new(), Vec::new(), 0);
+        let expected = queue.waiting.len().min(W::MAX_WEIGHT);
+        let (mut jobs, mut senders) = (Vec::with_capacity(expected), Vec::with_capacity(expected));
+        let mut total = 0;
         while let Some((job, weight, sender)) =
             queue.waiting.pop_front_if(|next| total == 0 || total + next.1 <= W::MAX_WEIGHT)
         {
@@ -98,7 +152,7 @@ impl<W: Work> Shared<W> {
                 senders.push(sender);
             }
         }
-        queue.running = !jobs.is_empty();
+        (queue.running, queue.on_arrival) = (!jobs.is_empty(), None);
         (jobs, senders)
     }
 }

@@ -24,7 +24,7 @@ pub fn script(source: String) -> String {
         ("writer-cas", "holds_token = token_of(guard) == token", "holds_token = true"),
         (
             "reader-cas",
-            "holds_token = token_of(guards[i]) == ARGV[at]",
+            "holds_token = token_of(guards[i]) == sub(tokens, 16 * i - 15, 16 * i)",
             "holds_token = intents_of(guards[i]) == ''",
         ),
         (

@@ -5,18 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use super::copies::{Acquire, Channel, Fill};
 use super::links::Links;
 use super::local::LocalCache;
-use crate::batch::Batcher;
 use crate::mapping::map::Map;
 
 pub struct Epoch {
     pub id: String,
     pub links: Arc<Links>,
     pub local: Option<LocalCache>,
-    pub acquires: Batcher<Acquire>,
-    pub fills: Batcher<Fill>,
     fingerprints: foldhash::HashSet<u64>,
     born: Instant,
     /// How long after `born` the record is known to be within `max_staleness`.
@@ -31,13 +27,10 @@ impl Epoch {
         fingerprints: impl Iterator<Item = u64>,
         max_memory: u64,
     ) -> Self {
-        let channel = Channel { links: links.clone(), epoch: id.clone() };
         Self {
             id,
             links,
             local: LocalCache::new(max_memory),
-            acquires: Batcher::new(Acquire(channel.clone())),
-            fills: Batcher::new(Fill(channel)),
             fingerprints: fingerprints.collect(),
             born: Instant::now(),
             fresh_for_us: AtomicU64::new(0),

@@ -61,8 +61,9 @@ impl Cache {
             line("pending_write", &if pending { "yes" } else { "no" });
         }
         let epoch = self.trust.latest_epoch();
-        let in_memory = epoch
-            .is_some_and(|epoch| epoch.local.as_ref().is_some_and(|l| l.get(&key.name).is_some()));
+        let in_memory = epoch.is_some_and(|epoch| {
+            epoch.local.as_ref().is_some_and(|l| l.view().get(&key.name).is_some())
+        });
         line("in_memory", &if in_memory { "yes" } else { "no" });
         text
     }

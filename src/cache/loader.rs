@@ -94,6 +94,8 @@ impl Work for Load {
 
     const MAX_WEIGHT: usize = 10_000;
     const MAX_SLOW: usize = 2;
+    /// Misses come in waves already, and Postgres can work while the ready clients are answered.
+    const GATHERS: bool = false;
 
     async fn run(&self, jobs: Vec<Vec<Key>>) -> Vec<Self::Output> {
         let mut selections: Vec<Selection> = Vec::new();

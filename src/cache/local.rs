@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use foldhash::fast::RandomState;
-use parking_lot::Mutex;
-use quick_cache::sync::{Cache, DefaultLifecycle};
+use parking_lot::{RwLock, RwLockReadGuard};
+use quick_cache::unsync::{Cache, DefaultLifecycle};
 use quick_cache::{OptionsBuilder, Weighter};
+use smallvec::SmallVec;
 
 use super::entry::Entry;
 use crate::mapping::ops::Value;
@@ -17,33 +18,35 @@ const STRIPES: usize = 4096;
 /// What an entry costs beyond its bytes: the table's slots, reference counts and allocator slack.
 const ENTRY_OVERHEAD: usize = 320;
 const FIELD_OVERHEAD: usize = 96;
+/// One value may take this fraction of the memory at most.
+const LARGEST_SHARE: u64 = 8;
+
+/// A short name lies in the table itself, which spares a hit one cache miss.
+type Name = SmallVec<[u8; 24]>;
 
 pub struct LocalCache {
-    entries: Cache<Box<[u8]>, Arc<Entry>, Size, RandomState>,
-    stripes: Box<[Stripe]>,
+    /// One lock, taken once for all the keys of a pipeline.
+    entries: RwLock<Cache<Name, Arc<Entry>, Size, RandomState>>,
+    /// How many invalidations there have been.
+    clock: AtomicU64,
+    /// The clock at the last invalidation of any key that hashes here. This does a placeholder's job
+    /// in constant memory.
+    invalidated: Box<[AtomicU64]>,
     hasher: RandomState,
 }
 
-/// Counts the invalidations of the keys that hash to it. It does a placeholder's job in constant
-/// memory: an unchanged count shows that a key has not been invalidated since.
-#[derive(Default)]
-struct Stripe {
-    invalidations: AtomicU64,
-    changing: Mutex<()>,
-}
-
-/// Taken before a key is looked up or fetched.
+/// The clock, taken before keys are looked up or fetched.
 #[derive(Clone, Copy, Default)]
-pub struct Stamp {
-    stripe: usize,
-    invalidations: u64,
-}
+pub struct Stamp(u64);
+
+/// Holds off every change to the cache.
+pub struct View<'a>(RwLockReadGuard<'a, Cache<Name, Arc<Entry>, Size, RandomState>>);
 
 #[derive(Clone)]
 struct Size;
 
-impl Weighter<Box<[u8]>, Arc<Entry>> for Size {
-    fn weight(&self, name: &Box<[u8]>, entry: &Arc<Entry>) -> u64 {
+impl Weighter<Name, Arc<Entry>> for Size {
+    fn weight(&self, name: &Name, entry: &Arc<Entry>) -> u64 {
         let value = match &entry.value {
             None => 0,
             Some(Value::String(string)) => string.len(),
@@ -59,53 +62,65 @@ impl LocalCache {
         let options = OptionsBuilder::new()
             .weight_capacity(max_memory)
             .estimated_items_capacity((max_memory / 1024).max(1) as usize)
-            .shards(8)
             .build();
         let options = options.ok().filter(|_| max_memory > 0)?;
+        let entries =
+            Cache::with_options(options, Size, RandomState::default(), DefaultLifecycle::default());
         Some(Self {
-            entries: Cache::with_options(
-                options,
-                Size,
-                RandomState::default(),
-                DefaultLifecycle::default(),
-            ),
-            stripes: (0..STRIPES).map(|_| Stripe::default()).collect(),
+            entries: RwLock::new(entries),
+            clock: AtomicU64::new(0),
+            invalidated: (0..STRIPES).map(|_| AtomicU64::new(0)).collect(),
             hasher: RandomState::default(),
         })
     }
 
     #[inline]
-    pub fn stamp(&self, name: &[u8]) -> Stamp {
-        let stripe = self.hasher.hash_one(name) as usize % STRIPES;
-        Stamp { stripe, invalidations: self.stripes[stripe].invalidations.load(SeqCst) }
+    pub fn stamp(&self) -> Stamp {
+        Stamp(self.clock.load(SeqCst))
+    }
+
+    /// Whether the key is known not to have been invalidated since the stamp was taken.
+    #[inline]
+    pub fn survived(&self, name: &[u8], Stamp(then): Stamp) -> bool {
+        self.clock.load(SeqCst) == then || self.stripe(name).load(SeqCst) <= then
     }
 
     #[inline]
-    pub fn survived(&self, stamp: Stamp) -> bool {
-        self.stripes[stamp.stripe].invalidations.load(SeqCst) == stamp.invalidations
-    }
-
-    #[inline]
-    pub fn get(&self, name: &[u8]) -> Option<Arc<Entry>> {
-        self.entries.get(name)
+    pub fn view(&self) -> View<'_> {
+        View(self.entries.read())
     }
 
     pub fn store(&self, name: &[u8], entry: Arc<Entry>, stamp: Stamp) {
-        let _changing = self.stripes[stamp.stripe].changing.lock();
-        if self.survived(stamp) || !sabotage::holds("placeholder") {
-            self.entries.insert(name.into(), entry);
+        let name = Name::from_slice(name);
+        let mut entries = self.entries.write();
+        if Size.weight(&name, &entry) > entries.capacity() / LARGEST_SHARE {
+            entries.remove(&name[..]);
+        } else if self.survived(&name, stamp) || !sabotage::holds("placeholder") {
+            entries.insert(name, entry);
         }
     }
 
     pub fn invalidate(&self, name: &[u8]) {
-        let stripe = &self.stripes[self.stamp(name).stripe];
-        let _changing = stripe.changing.lock();
-        // In this order: a reader that still finds the entry has then stamped before the count moves.
-        self.entries.remove(name);
-        stripe.invalidations.fetch_add(1, SeqCst);
+        // A reader that still finds the entry has stamped before the clock moves.
+        let mut entries = self.entries.write();
+        entries.remove(name);
+        let now = self.clock.load(SeqCst) + 1;
+        self.stripe(name).store(now, SeqCst);
+        self.clock.store(now, SeqCst);
     }
 
     pub fn bytes(&self) -> u64 {
-        self.entries.weight()
+        self.entries.read().weight()
+    }
+
+    fn stripe(&self, name: &[u8]) -> &AtomicU64 {
+        &self.invalidated[self.hasher.hash_one(name) as usize % STRIPES]
+    }
+}
+
+impl View<'_> {
+    #[inline]
+    pub fn get(&self, name: &[u8]) -> Option<&Arc<Entry>> {
+        self.0.get(name)
     }
 }

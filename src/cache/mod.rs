@@ -94,7 +94,7 @@ pub struct Cache {
     loader: loader::Loader,
     /// Prefers `replica_url`.
     standby_loader: Option<loader::Loader>,
-    loading: fetch::Loading,
+    fetcher: fetch::Fetcher,
     writes: write::Queue,
     behind: behind::Behind,
     write_latency: Histogram,
@@ -112,8 +112,9 @@ impl Cache {
         let standby = postgres.replica_url.as_ref().map(standby).transpose()?;
         let trust = Arc::<Trust>::default();
         let names = Arc::new(Names::new(&config.redis));
-        Ok(Arc::new(Self {
-            endpoint: Arc::new(Endpoint::new(&config.redis)?),
+        let endpoint = Arc::new(Endpoint::new(&config.redis)?);
+        Ok(Arc::new_cyclic(|cache| Self {
+            endpoint,
             schema: ArcSwap::from_pointee(Schema::unbound(
                 &config.maps,
                 "the catalog has not been read yet",
@@ -127,7 +128,7 @@ impl Cache {
             loader: loader::Loader::new(database.clone(), None),
             standby_loader: standby
                 .map(|standby| loader::Loader::new(database.clone(), Some(standby))),
-            loading: fetch::Loading::default(),
+            fetcher: fetch::Fetcher::new(cache.clone()),
             writes: write::Queue::default(),
             behind: behind::Behind::new(&trust, &config),
             write_latency: histogram!("throughline_write_duration_seconds"),

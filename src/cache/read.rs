@@ -51,10 +51,9 @@ impl Cache {
             let atomic = give_up_torn_hits(keys, groups, &mut hits);
             let missed = keys.iter().zip(&hits).filter(|(_, hit)| hit.is_none());
             // Boxed, so that a connection's state stays small while it only hits.
-            fetched =
-                Box::pin(self.fetch_missed(missed.map(|(key, _)| key).collect(), epoch, atomic))
-                    .await
-                    .into_iter();
+            fetched = Box::pin(self.fetch_missed(missed.map(|(key, _)| key).collect(), atomic))
+                .await
+                .into_iter();
         }
         let mut rest = &hits[..];
         for alike in keys.chunk_by(|a, b| Arc::ptr_eq(a.map, b.map)) {
@@ -69,11 +68,10 @@ impl Cache {
     pub(super) async fn fetch_once_each(
         &self,
         wanted: Vec<&Wanted<'_>>,
-        epoch: Option<Arc<Epoch>>,
         atomic: bool,
     ) -> Vec<Read> {
         if let [only] = wanted[..] {
-            return self.fetch(vec![only.to_key()], epoch, false).await;
+            return self.fetch(&[only.to_key()], false).await;
         }
         let (mut places, mut keys) = (HashMap::default(), Vec::new());
         let place_of = |key| {
@@ -85,7 +83,7 @@ impl Cache {
         };
         let places: Vec<_> = wanted.iter().copied().map(place_of).collect();
         let atomic = atomic && keys.len() > 1;
-        let fetched = self.fetch(keys, epoch, atomic).await;
+        let fetched = self.fetch(&keys, atomic).await;
         places.into_iter().map(|place| fetched[place].clone()).collect()
     }
 }
@@ -101,17 +99,20 @@ async fn from_memory(
     let Some(local) = &epoch.local else {
         return Vec::new();
     };
-    let look = |key: &Wanted| {
-        let stamp = local.stamp(&key.name);
-        let entry = local.get(&key.name).filter(|entry| entry.deadline > arrival);
-        entry.filter(|_| epoch.vouches_for(key.map)).map(|entry| (entry, stamp))
-    };
     let barriers = epoch.links.barriers(keys.iter().map(|key| &*key.name));
     // Judged before the entries are looked up, so that the barrier's invalidations precede them.
     let covered = !together && barriers.cover(arrival);
-    let found: Vec<_> = keys.iter().map(look).collect();
+    let (stamp, mut found) = (local.stamp(), Vec::with_capacity(keys.len()));
+    {
+        let view = local.view();
+        for alike in keys.chunk_by(|a, b| Arc::ptr_eq(a.map, b.map)) {
+            let vouched = epoch.vouches_for(alike[0].map);
+            let usable = |entry: &&Arc<Entry>| vouched && entry.deadline > arrival;
+            found.extend(alike.iter().map(|key| view.get(&key.name).filter(usable).cloned()));
+        }
+    }
     if found.iter().all(Option::is_none) {
-        return Vec::new();
+        return found;
     }
     if !covered && !barriers.pass().await {
         epoch.end();
@@ -119,8 +120,12 @@ async fn from_memory(
     if epoch.has_ended() {
         return Vec::new();
     }
-    let survivor = |found: Option<(_, _)>| found.filter(|(_, stamp)| local.survived(*stamp));
-    found.into_iter().map(|found| survivor(found).map(|(entry, _)| entry)).collect()
+    for (key, entry) in keys.iter().zip(&mut found) {
+        if !local.survived(&key.name, stamp) {
+            *entry = None;
+        }
+    }
+    found
 }
 
 /// Hits come from an earlier instant than what is fetched. Where that would show, all is fetched,

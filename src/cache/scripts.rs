@@ -3,6 +3,7 @@
 use std::sync::LazyLock;
 
 use crate::config::RedisConfig;
+use crate::mapping::map::Key;
 use crate::mapping::ops::Value;
 use crate::redis::cluster::Node;
 use crate::redis::{Call, Script};
@@ -127,20 +128,28 @@ pub struct Copy<'a> {
     pub deadline_ms: i64,
 }
 
-/// Appends a copy in the form that prelude.lua describes.
-pub fn push_copy(call: &mut Call, copy: Option<Copy>) {
-    let Some(Copy { value, deadline_ms }) = copy else {
-        call.arg("x");
-        return;
+/// Appends the keys, and their copies in the form that prelude.lua describes.
+pub fn push_copies(call: &mut Call, copies: Vec<(&Key, Option<Copy>)>) {
+    let shape = |(_, copy): &(_, Option<Copy>)| match copy.as_ref().map(|copy| copy.value) {
+        None => b'x',
+        Some(None) => b'a',
+        Some(Some(Value::String(_))) => b's',
+        Some(Some(Value::Hash(_))) => b'h',
     };
-    match value {
-        None => call.arg("a").number(deadline_ms),
-        Some(Value::String(string)) => call.arg("s").number(deadline_ms).arg(string),
-        Some(Value::Hash(fields)) => {
-            call.arg("h").number(deadline_ms).number(fields.len() * 2);
-            fields.iter().fold(call, |call, (name, value)| call.arg(name).arg(value))
+    call.arg(copies.iter().map(shape).collect::<Vec<_>>());
+    for (key, copy) in copies {
+        call.key(&key.name);
+        let Some(Copy { value, deadline_ms }) = copy else { continue };
+        call.number(deadline_ms);
+        match value {
+            None => {}
+            Some(Value::String(string)) => _ = call.arg(string),
+            Some(Value::Hash(fields)) => {
+                call.number(fields.len() * 2);
+                fields.iter().for_each(|(name, value)| _ = call.arg(name).arg(value));
+            }
         }
-    };
+    }
 }
 
 /// Sixteen characters that no other token, epoch or follower has.

@@ -1,5 +1,6 @@
 //! A map bound to its table.
 
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -77,6 +78,21 @@ pub struct Map {
 pub struct Key {
     pub map: Arc<Map>,
     pub name: Bytes,
+}
+
+/// Keys are the same only under the same definition of their map.
+impl PartialEq for Key {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name && self.map.fingerprint == other.map.fingerprint
+    }
+}
+
+impl Eq for Key {}
+
+impl Hash for Key {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.name.hash(hasher);
+    }
 }
 
 impl Relation {

@@ -32,8 +32,9 @@ impl Cache {
 
     async fn read_and_renew(&self, key: &Key, life: Duration) -> Option<Arc<Entry>> {
         let renewals = &self.aside.renewals;
-        let remembered =
-            self.epoch_for(&[key]).and_then(|epoch| epoch.local.as_ref()?.get(&key.name));
+        let remembered = self
+            .epoch_for(&[key])
+            .and_then(|epoch| epoch.local.as_ref()?.view().get(&key.name).cloned());
         if remembered.is_some_and(|entry| can_defer(&entry, life)) {
             let entry = self.read_one(key).await?;
             if entry.value.is_none() || renewals.defer(key, &entry, life) {

@@ -23,11 +23,10 @@ impl Cache {
     pub(in crate::cache) async fn fetch_missed(
         &self,
         wanted: Vec<&Wanted<'_>>,
-        epoch: Option<Arc<Epoch>>,
         atomic: bool,
     ) -> Vec<Read> {
         if !wanted.iter().any(|key| is_aside(key.map)) {
-            return self.fetch_once_each(wanted, epoch, atomic).await;
+            return self.fetch_once_each(wanted, atomic).await;
         }
         let (mut asked, mut rows) = (IndexMap::new(), Vec::new());
         for &key in &wanted {
@@ -36,7 +35,7 @@ impl Cache {
                 false => rows.push(key),
             }
         }
-        let mut rows = Box::pin(self.fetch_once_each(rows, epoch, atomic)).await.into_iter();
+        let mut rows = Box::pin(self.fetch_once_each(rows, atomic)).await.into_iter();
         let keys: Vec<_> = asked.values().map(|(key, _)| key).collect();
         let mut entries = vec![None; keys.len()];
         for part in self.parts(&keys) {
@@ -56,8 +55,8 @@ impl Cache {
     /// Copies with less than `life` left are given that much, as far as the ledger allows.
     pub(super) async fn read_aside(&self, keys: &[&Asked], life: Duration) -> Vec<Arc<Entry>> {
         let (started, mut poll) = (Instant::now(), Duration::from_millis(1));
-        let head_start = if debt::owed() > 0 { PAUSE } else { Duration::ZERO };
         loop {
+            let head_start = if debt::owed() > 0 { PAUSE } else { Duration::ZERO };
             let waited = head_start + started.elapsed();
             if let Some(entries) = self.try_read_aside(keys, life, waited).await {
                 return entries;
@@ -76,8 +75,7 @@ impl Cache {
     ) -> Option<Vec<Arc<Entry>>> {
         let epoch = self.epoch_for(&only_keys(keys));
         let local = epoch.as_ref().and_then(|epoch| epoch.local.as_ref());
-        let stamps: Vec<_> =
-            keys.iter().map(|(key, _)| local.map(|local| local.stamp(&key.name))).collect();
+        let local = local.map(|local| (local, local.stamp()));
         let asked = Instant::now();
         let reply = match self.send_get(keys, epoch.as_deref(), life, waited).await {
             Some(Frame::Nil) => return None,
@@ -88,7 +86,7 @@ impl Cache {
             }
         };
         let mut found = copies(&reply, asked).map(Arc::new);
-        let settle = |((key, reads), stamp): (&Asked, Option<_>)| {
+        let settle = |(key, reads): &Asked| {
             let (entry, stats) = (found.next().unwrap_or_else(|| absent().into()), &key.map.stats);
             match (&entry.value, &epoch) {
                 (Some(_), _) => &stats.redis_hits,
@@ -100,12 +98,12 @@ impl Cache {
                 debt::incur(*reads);
             }
             // Never an absence: each miss must reach the ledger.
-            if let Some((local, stamp)) = local.zip(stamp).filter(|_| entry.value.is_some()) {
+            if let Some((local, stamp)) = local.filter(|_| entry.value.is_some()) {
                 local.store(&key.name, entry.clone(), stamp);
             }
             entry
         };
-        Some(keys.iter().copied().zip(stamps).map(settle).collect())
+        Some(keys.iter().copied().map(settle).collect())
     }
 
     /// With no epoch, every key is a miss. `None` if Redis is out of reach.

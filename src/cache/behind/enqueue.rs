@@ -103,9 +103,10 @@ impl Cache {
         // A row's own expiry is not in its copy.
         let (expiring, cached): (Vec<_>, Vec<_>) =
             wanted.into_iter().partition(|(key, _)| key.map.expires_at.is_some());
-        let keys = |wanted: &[(Key, Bytes)]| wanted.iter().map(|(key, _)| key.clone()).collect();
+        let keys =
+            |wanted: &[(Key, Bytes)]| wanted.iter().map(|(key, _)| key.clone()).collect::<Vec<_>>();
         if !cached.is_empty() {
-            let reads = self.fetch(keys(&cached), self.trust.epoch(Instant::now()), false).await;
+            let reads = self.fetch(&keys(&cached), false).await;
             for ((key, ticket), read) in cached.into_iter().zip(reads) {
                 let row = read.and_then(|entry| row_of(&key, entry.value.as_ref(), None));
                 job.rows.insert(key.name, (ticket, row));

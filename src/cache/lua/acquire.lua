@@ -1,11 +1,11 @@
 -- Reads copies, and for each miss hands out the right to load.
 --
 -- Arguments: the epoch, a new token, and one letter for each key's shape.
--- Returns nil in another epoch. Otherwise the time, then two values for each key:
+-- Returns nil in another epoch. Otherwise the time, then for each key one of:
 --   the life left in ms, and the copy (nil for a row known to be absent)
---   GRANTED, nil
---   LOADING, the token of the reader that is loading it
---   BUSY, nil: a writer has an intent
+--   GRANTED
+--   LOADING, and the token of the reader that is loading it
+--   BUSY: a writer has an intent
 
 local GRANTED, LOADING, BUSY = -1, -2, -3
 local shapes = ARGV[5]
@@ -14,41 +14,44 @@ if not in_epoch(ARGV[3]) then
   return false
 end
 
-local reply, missed, places = { now }, {}, {}
-local values = string.find(shapes, 's', 1, true) and call('MGET', unpack(keys)) or {}
-for i, key in ipairs(keys) do
-  local copy = values[i]
-  if sub(shapes, i, i) == 'h' then
-    copy = redis.pcall('HGETALL', key)
-    copy = #copy > 0 and copy
+local copies, missed = string.find(shapes, 's', 1, true) and call('MGET', unpack(keys)) or {}, {}
+for i = 1, #keys do
+  if byte(shapes, i) == HASH then
+    local fields = redis.pcall('HGETALL', keys[i])
+    copies[i] = #fields > 0 and fields
   end
-  if copy then
-    reply[2 * i], reply[2 * i + 1] = math.max(call('PTTL', key), 0), copy
-  else
-    reply[2 * i], reply[2 * i + 1] = GRANTED, false
-    missed[#missed + 1] = key
-    places[#missed] = 2 * i
+  if not copies[i] then
+    missed[#missed + 1] = keys[i]
   end
-end
-if #missed == 0 then
-  return reply
 end
 
-local absent_until = call('HMGET', ABSENT, unpack(missed))
-local guards = call('HMGET', GUARDS, unpack(missed))
-local granted = 'r' .. ARGV[4] .. expiry(TOKEN_LIFE_MS)
-for i, key in ipairs(missed) do
-  local guard, at = guards[i], places[i]
-  if absent_until[i] and tonumber(absent_until[i]) > now then
-    reply[at] = absent_until[i] - now
-  elseif not guard then
-    set_guard(key, granted)
-  elseif intents_of(guard) ~= '' then
-    reply[at] = BUSY
-  elseif sub(guard, 1, 1) == 'r' and tonumber(sub(guard, 18, 30)) > now then
-    reply[at], reply[at + 1] = LOADING, token_of(guard)
+local absent_until, guards, granted = {}, {}, nil
+if #missed > 0 then
+  absent_until = call('HMGET', ABSENT, unpack(missed))
+  guards = call('HMGET', GUARDS, unpack(missed))
+  granted = 'r' .. ARGV[4] .. expiry(TOKEN_LIFE_MS)
+end
+
+local function judge_miss(key, absent, guard)
+  if absent and tonumber(absent) > now then
+    return absent - now, false
+  elseif guard and intents_of(guard) ~= '' then
+    return BUSY
+  elseif guard and sub(guard, 1, 1) == 'r' and tonumber(sub(guard, 18, 30)) > now then
+    return LOADING, token_of(guard)
+  end
+  set_guard(key, granted)
+  return GRANTED
+end
+
+local reply, miss = { now }, 0
+for i = 1, #keys do
+  local at = #reply
+  if copies[i] then
+    reply[at + 1], reply[at + 2] = math.max(call('PTTL', keys[i]), 0), copies[i]
   else
-    set_guard(key, granted)
+    miss = miss + 1
+    reply[at + 1], reply[at + 2] = judge_miss(keys[i], absent_until[miss], guards[miss])
   end
 end
 apply()

@@ -12,9 +12,9 @@
 
 local TRUST, GUARDS, ABSENT, CHANNEL = KEYS[1], KEYS[2], KEYS[3], ARGV[2]
 local keys = { unpack(KEYS, 4) }
-local call, sub = redis.call, string.sub
+local call, sub, byte = redis.call, string.sub, string.byte
 
-local NO_TOKEN = '-' .. string.rep('0', 29)
+local NO_TOKEN = '-00000000000000000000000000000'
 local TOKEN_LIFE_MS = 10000
 -- ABSENT starts afresh when it is this full or this old, which bounds what absent rows can cost.
 local MAX_ABSENT, ABSENT_LIFE_MS = 100000, 600000
@@ -32,7 +32,12 @@ local function token_of(guard)
 end
 
 -- The intents that have not expired, less those of `own`, and whether one of those was there.
+local last_guard, last_own, last_others, last_found
 local function intents_of(guard, own)
+  -- The keys of a batch mostly have the same guard.
+  if last_others and guard == last_guard and own == last_own then
+    return last_others, last_found
+  end
   local others, found = '', false
   for at = 31, guard and #guard or 0, 29 do
     if tonumber(sub(guard, at + 16, at + 28)) > now then
@@ -43,12 +48,12 @@ local function intents_of(guard, own)
       end
     end
   end
+  last_guard, last_own, last_others, last_found = guard, own, others, found
   return others, found
 end
 
 -- Changes are gathered here, and `apply` makes each kind in one call.
-local dropped, guards_set, guards_gone = {}, {}, {}
-local strings, hashes, absences = {}, {}, {}
+local dropped, guards_set, guards_gone, absences = {}, {}, {}, {}
 
 local function set_guard(key, guard)
   if guard == NO_TOKEN then
@@ -67,21 +72,31 @@ local function drop(key, guard, own_intent)
   end
 end
 
--- A copy in ARGV is a shape, a deadline and then: for a string (s) its value; for a hash (h) a
--- count and that many names and values; for an absence (a) nothing. No copy is just an x.
-local function copy_end(at)
-  local shape = ARGV[at]
-  if shape == 'x' then
-    return at + 1
+-- Copies in ARGV are one letter for each key's shape, and then each copy. That is a deadline and
+-- then: for a string (s) its value; for a hash (h) a count and that many names and values; for an
+-- absence (a) nothing. A key with no copy (x) takes no argument.
+local STRING, HASH, ABSENCE, NO_COPY = byte('shax', 1, 4)
+
+local function copy_end(shape, at)
+  if shape == NO_COPY then
+    return at
   end
-  return at + (shape == 's' and 3 or shape == 'a' and 2 or 3 + ARGV[at + 2])
+  return at + (shape == ABSENCE and 1 or shape == STRING and 2 or 2 + ARGV[at + 1])
 end
 
-local function store(key, at)
-  local shape = ARGV[at]
-  local list = shape == 's' and strings or shape == 'h' and hashes or absences
-  local count = #list
-  list[count + 1], list[count + 2] = key, shape == 'a' and ARGV[at + 1] or at
+local function store(key, shape, at)
+  if shape == STRING then
+    call('SET', key, ARGV[at + 1], 'PXAT', ARGV[at])
+  elseif shape == HASH then
+    -- Only a direct client could have put something else under this name.
+    if type(redis.pcall('HSET', key, unpack(ARGV, at + 2, at + 1 + ARGV[at + 1]))) == 'table' then
+      call('UNLINK', key)
+    end
+    call('PEXPIREAT', key, ARGV[at])
+  else
+    local count = #absences
+    absences[count + 1], absences[count + 2] = key, ARGV[at]
+  end
 end
 
 -- Returns how many copies it deleted.
@@ -97,18 +112,6 @@ local function apply()
   end
   if #guards_set > 0 then
     call('HSET', GUARDS, unpack(guards_set))
-  end
-  for i = 1, #strings, 2 do
-    local at = strings[i + 1]
-    call('SET', strings[i], ARGV[at + 2], 'PXAT', ARGV[at + 1])
-  end
-  for i = 1, #hashes, 2 do
-    local key, at = hashes[i], hashes[i + 1]
-    -- Only a direct client could have put something else under this name.
-    if type(redis.pcall('HSET', key, unpack(ARGV, at + 3, at + 2 + ARGV[at + 2]))) == 'table' then
-      call('UNLINK', key)
-    end
-    call('PEXPIREAT', key, ARGV[at + 1])
   end
   if #absences > 0 then
     if call('HLEN', ABSENT) >= MAX_ABSENT then

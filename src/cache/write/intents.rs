@@ -9,7 +9,7 @@ use tokio::sync::Semaphore;
 use crate::cache::dropping::Dropping;
 use crate::cache::epoch::Epoch;
 use crate::cache::scripts::{
-    BEGIN, Copy, FINISH, FINISH_BY_DROPPING, MAX_KEYS, new_token, push_copy,
+    BEGIN, Copy, FINISH, FINISH_BY_DROPPING, MAX_KEYS, new_token, push_copies,
 };
 use crate::cache::shards::{Shard, Shards};
 use crate::cache::{Cache, Failure, aside};
@@ -196,15 +196,16 @@ impl Finish<'_> {
         // A map that is not vouched for may have a new trigger, which can change any of the rows.
         let all = &self.intents.keys;
         let trusted = epoch.is_some_and(|epoch| all.iter().all(|key| epoch.vouches_for(&key.map)));
-        for &(nth, key) in keys {
+        let copy_of = |&(nth, key): &(usize, _)| {
             let copy = copies.get(nth).and_then(Option::as_ref).filter(|_| trusted);
             let copy =
                 copy.zip(begun_at_ms.get(nth)).map(|(NewCopy { value, life, .. }, begun)| Copy {
                     value: value.as_ref(),
                     deadline_ms: begun + life.as_millis() as i64,
                 });
-            push_copy(call.key(&key.name), copy);
-        }
+            (key, copy)
+        };
+        push_copies(&mut call, keys.iter().map(copy_of).collect());
         shard.run(&call).await
     }
 }

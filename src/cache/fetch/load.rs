@@ -1,0 +1,214 @@
+//! Some of a wave's misses: one SELECT, one `fill`, and the answers to their readers.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use foldhash::fast::RandomState;
+use indexmap::IndexMap;
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+use tokio::sync::oneshot::Sender;
+
+use super::{Answer, Answers, Ask};
+use crate::cache::copies::{self, Filling, Token};
+use crate::cache::epoch::Epoch;
+use crate::cache::local::Stamp;
+use crate::cache::{Cache, Entry, Failure, Loaded};
+use crate::mapping::map::Key;
+use crate::sabotage;
+
+/// From this many readers on, they are answered while `fill` is on its way, where that is safe.
+const CROWD: usize = 4;
+
+/// What held just before a wave asked Redis.
+#[derive(Clone)]
+pub struct Terms {
+    pub epoch: Option<Arc<Epoch>>,
+    pub asked: Instant,
+    stamp: Stamp,
+}
+
+impl Terms {
+    pub fn new(epoch: Option<Arc<Epoch>>, asked: Instant) -> Self {
+        let local = epoch.as_ref().and_then(|epoch| epoch.local.as_ref());
+        Self { stamp: local.map(|local| local.stamp()).unwrap_or_default(), epoch, asked }
+    }
+
+    pub fn keep_locally(&self, key: &Key, entry: &Arc<Entry>) {
+        if let Some(local) = self.epoch.as_ref().and_then(|epoch| epoch.local.as_ref()) {
+            local.store(&key.name, entry.clone(), self.stamp);
+        }
+    }
+}
+
+/// The tokens that this proxy is loading under, once for each load.
+#[derive(Default)]
+pub struct TokensInUse(Mutex<Vec<Token>>);
+
+impl TokensInUse {
+    pub fn all(&self) -> Vec<Token> {
+        self.0.lock().clone()
+    }
+
+    fn release(&self, tokens: &[Token]) {
+        let mut all = self.0.lock();
+        for token in tokens {
+            all.iter().position(|known| known == token).map(|place| all.swap_remove(place));
+        }
+    }
+}
+
+/// Where a reader's answer for one key comes from.
+pub enum Part {
+    Known(Answer),
+    /// A position among the load's keys.
+    Loaded(usize),
+}
+
+impl Part {
+    pub fn known(self) -> Option<Answer> {
+        match self {
+            Self::Known(answer) => Some(answer),
+            Self::Loaded(_) => None,
+        }
+    }
+}
+
+type Reader = (SmallVec<[Part; 1]>, Sender<Answers>);
+
+/// Every reader arrived before the SELECT is sent, so all may share it.
+#[derive(Default)]
+pub struct Load {
+    /// The fingerprint of its one map, so that a locked table holds up only its own readers. `None`
+    /// for the keys of one reader that needs them from one instant.
+    map: Option<u64>,
+    keys: IndexMap<Key, Option<Token>, RandomState>,
+    readers: Vec<Reader>,
+    from_primary: bool,
+}
+
+impl Load {
+    /// The position of the load for a reader of `key`.
+    pub fn choose(loads: &mut Vec<Self>, ask: &Ask, key: &Key) -> usize {
+        let map = (!ask.atomic).then_some(key.map.fingerprint);
+        let shared = map.and_then(|_| loads.iter().position(|load| load.map == map));
+        shared.unwrap_or_else(|| {
+            loads.push(Self { map, ..Self::default() });
+            loads.len() - 1
+        })
+    }
+
+    pub fn add(&mut self, key: &Key, token: Option<Token>) -> Part {
+        let known = self.keys.entry(key.clone());
+        let (place, stats) = (known.index(), &key.map.stats);
+        let held = known.or_default();
+        match (token, &*held) {
+            (Some(_), _) => stats.loads.add(1),
+            (None, Some(_)) => stats.redis_hits.add(1),
+            (None, None) => stats.bypasses.add(1),
+        }
+        *held = held.or(token);
+        Part::Loaded(place)
+    }
+
+    pub fn add_reader(
+        &mut self,
+        parts: SmallVec<[Part; 1]>,
+        sender: Sender<Answers>,
+        from_primary: bool,
+    ) {
+        self.readers.push((parts, sender));
+        self.from_primary |= from_primary;
+    }
+
+    /// Notes its tokens at once, so that the next wave finds them.
+    pub fn run(self, cache: Arc<Cache>, terms: Terms) -> impl Future<Output = ()> {
+        let mut tokens: Vec<_> = self.keys.values().flatten().copied().collect();
+        tokens.dedup();
+        cache.fetcher.tokens.0.lock().extend(&tokens);
+        async move {
+            self.load_and_answer(&cache, &terms).await;
+            cache.fetcher.tokens.release(&tokens);
+        }
+    }
+
+    async fn load_and_answer(mut self, cache: &Cache, terms: &Terms) {
+        let standby = cache.standby_loader.as_ref().filter(|loader| {
+            !self.from_primary
+                && loader.may_use_standby()
+                && self.keys.values().all(Option::is_some)
+        });
+        let (loader, keys) = (standby.unwrap_or(&cache.loader), self.keys.keys().cloned());
+        let loaded = cache.load_current(loader, keys.collect(), self.map.is_none()).await;
+        let entries = loaded.map(|rows| self.entries(rows, terms.asked));
+        let mut readers = std::mem::take(&mut self.readers);
+        let fill = self.fill(terms, entries.as_deref().ok());
+
+        // Only a standby or a read lease makes an answer depend on whether it was stored.
+        let is_final = standby.is_none() && cache.config().local_cache.read_lease.is_zero();
+        if is_final && readers.len() >= CROWD {
+            let answering = async { answer(readers, &entries) };
+            tokio::join!(biased; fill, answering);
+            return;
+        }
+        let stored = fill.await;
+        let is_stored = |part: &Part| !matches!(part, Part::Loaded(place) if !stored[*place]);
+        answer(readers.extract_if(.., |reader| reader.0.iter().all(is_stored)), &entries);
+        if standby.is_some() && entries.is_ok() {
+            return send(readers, |_| Answer::AskPrimary);
+        }
+        if !readers.is_empty() && sabotage::holds("reader-wait") {
+            // What was read may be newer than what a leased read elsewhere can still return.
+            cache.outlast_read_leases(Instant::now()).await;
+        }
+        answer(readers, &entries);
+    }
+
+    fn entries(&self, rows: Vec<Loaded>, asked: Instant) -> Vec<Arc<Entry>> {
+        let entry = |(key, Loaded { value, row_expiry, now_ms, .. }): (&Key, _)| {
+            Arc::new(Entry { value, deadline: asked + key.map.life_of_copy(row_expiry, now_ms) })
+        };
+        self.keys.keys().zip(rows).map(entry).collect()
+    }
+
+    /// Returns whether each key was stored. With no entries, it gives the tokens back.
+    async fn fill(&self, terms: &Terms, entries: Option<&[Arc<Entry>]>) -> Vec<bool> {
+        let mut stored = vec![false; self.keys.len()];
+        let filling = |(place, (key, token)): (usize, (_, &Option<Token>))| {
+            let entry = entries.map(|entries| &entries[place]);
+            let copy = entry.map(|entry| (entry.value.as_ref(), entry.deadline - terms.asked));
+            Some((place, Filling { key, token: (*token)?, copy }))
+        };
+        let (places, fillings): (Vec<_>, Vec<_>) =
+            self.keys.iter().enumerate().filter_map(filling).unzip();
+        let Some(epoch) = &terms.epoch else { return stored };
+        let verdicts = copies::fill(epoch, &fillings).await;
+        for ((place, Filling { key, .. }), verdict) in
+            places.into_iter().zip(fillings).zip(verdicts)
+        {
+            stored[place] = verdict;
+            match entries {
+                Some(entries) if verdict => terms.keep_locally(key, &entries[place]),
+                Some(_) => key.map.stats.refused_stores.add(1),
+                None => {}
+            }
+        }
+        stored
+    }
+}
+
+fn answer(readers: impl IntoIterator<Item = Reader>, entries: &Result<Vec<Arc<Entry>>, Failure>) {
+    send(readers, |place| {
+        Answer::Read(entries.as_ref().map(|entries| entries[place].clone()).map_err(Failure::clone))
+    });
+}
+
+fn send(readers: impl IntoIterator<Item = Reader>, loaded: impl Fn(usize) -> Answer) {
+    for (parts, sender) in readers {
+        let answer = |part| match part {
+            Part::Known(answer) => answer,
+            Part::Loaded(place) => loaded(place),
+        };
+        let _ = sender.send(parts.into_iter().map(answer).collect());
+    }
+}

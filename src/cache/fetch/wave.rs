@@ -1,0 +1,142 @@
+//! The reads of one round trip go to Redis together, and their misses go on to Postgres together.
+
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use foldhash::fast::RandomState;
+use indexmap::IndexSet;
+use smallvec::SmallVec;
+use tokio::sync::oneshot::Sender;
+
+use super::load::{Load, Part, Terms};
+use super::{Answer, Answers, Ask};
+use crate::batch::StagedWork;
+use crate::cache::copies::{self, Acquired, Token};
+use crate::cache::epoch::Epoch;
+use crate::cache::scripts::MAX_KEYS;
+use crate::cache::{Cache, Entry};
+use crate::mapping::map::Key;
+
+pub(super) struct Waves(pub Weak<Cache>);
+
+/// What Redis said of a key.
+enum Found {
+    Copy(Arc<Entry>),
+    Granted(Token),
+    Loading(Token),
+    /// It must be read from Postgres, and not stored.
+    Nothing,
+}
+
+struct Wave {
+    cache: Arc<Cache>,
+    terms: Terms,
+    keys: IndexSet<Key, RandomState>,
+    found: Vec<Found>,
+    /// The tokens that this proxy was loading under before it asked Redis, if any reader cares.
+    own_tokens: Vec<Token>,
+    loads: Vec<Load>,
+}
+
+impl StagedWork for Waves {
+    type Job = Ask;
+    type Output = Answers;
+
+    const MAX_WEIGHT: usize = MAX_KEYS;
+    const MAX_SLOW: usize = 4;
+    const GATHERS: bool = true;
+
+    async fn start(&self, mut asks: Vec<Ask>, senders: Vec<Sender<Answers>>) {
+        let Some(cache) = self.0.upgrade() else { return };
+        let mut keys = IndexSet::with_capacity_and_hasher(asks.len(), RandomState::default());
+        let mut place_of = |key| keys.insert_full(key).0;
+        let places: Vec<SmallVec<[usize; 1]>> =
+            asks.iter_mut().map(|ask| ask.keys.drain(..).map(&mut place_of).collect()).collect();
+        let asked = Instant::now();
+        let epoch = cache.trust.epoch(asked).filter(|_| keys.len() <= MAX_KEYS);
+        let impatient = asks.iter().any(|ask| ask.impatient);
+        let mut wave = Wave {
+            terms: Terms::new(epoch, asked),
+            found: keys.iter().map(|_| Found::Nothing).collect(),
+            own_tokens: if impatient { cache.fetcher.tokens.all() } else { Vec::new() },
+            loads: Vec::new(),
+            keys,
+            cache,
+        };
+        if let Some(epoch) = wave.terms.epoch.clone() {
+            wave.acquire(&epoch).await;
+        }
+        for ((ask, places), sender) in asks.iter().zip(places).zip(senders) {
+            wave.answer(ask, &places, sender);
+        }
+        for load in wave.loads {
+            tokio::spawn(load.run(wave.cache.clone(), wave.terms.clone()));
+        }
+    }
+}
+
+impl Wave {
+    async fn acquire(&mut self, epoch: &Epoch) {
+        let vouched = self.keys.iter().zip(&mut self.found);
+        let (keys, found): (Vec<_>, Vec<_>) =
+            vouched.filter(|(key, _)| epoch.vouches_for(&key.map)).unzip();
+        if keys.is_empty() {
+            return;
+        }
+        let Ok(answers) = copies::acquire(epoch, &keys).await else {
+            return self.cache.trust.doubt(epoch);
+        };
+        for ((key, found), answer) in keys.into_iter().zip(found).zip(answers) {
+            *found = match answer {
+                Acquired::Copy(value, life) => {
+                    let entry = Arc::new(Entry { value, deadline: self.terms.asked + life });
+                    self.terms.keep_locally(key, &entry);
+                    Found::Copy(entry)
+                }
+                Acquired::Granted(token) => Found::Granted(token),
+                Acquired::Loading(token) => Found::Loading(token),
+                Acquired::Busy => Found::Nothing,
+            };
+        }
+    }
+
+    /// Answers a reader now, or adds it to a load.
+    fn answer(&mut self, ask: &Ask, places: &[usize], sender: Sender<Answers>) {
+        let needs_snapshot = ask.atomic && !self.has_from_one_instant(places);
+        let (mut load, mut parts) = (None, SmallVec::<[Part; 1]>::new());
+        for &place in places {
+            let key = &self.keys[place];
+            let token = match self.found[place] {
+                Found::Copy(ref entry) if !needs_snapshot => {
+                    key.map.stats.redis_hits.add(1);
+                    parts.push(Part::Known(Answer::Read(Ok(entry.clone()))));
+                    continue;
+                }
+                Found::Copy(_) | Found::Nothing => None,
+                Found::Loading(_) if needs_snapshot => None,
+                Found::Loading(token) if !ask.impatient || self.own_tokens.contains(&token) => {
+                    parts.push(Part::Known(Answer::Wait));
+                    continue;
+                }
+                Found::Granted(token) | Found::Loading(token) => {
+                    self.found[place] = Found::Nothing;
+                    Some(token)
+                }
+            };
+            let load = *load.get_or_insert_with(|| Load::choose(&mut self.loads, ask, key));
+            parts.push(self.loads[load].add(key, token));
+        }
+        match load {
+            Some(load) => self.loads[load].add_reader(parts, sender, ask.from_primary),
+            None => _ = sender.send(parts.into_iter().filter_map(Part::known).collect()),
+        }
+    }
+
+    /// Two shards answer at two instants.
+    fn has_from_one_instant(&self, places: &[usize]) -> bool {
+        let Some(epoch) = &self.terms.epoch else { return false };
+        let shard = |&place: &usize| epoch.links.shards.place(&self.keys[place].name);
+        places.iter().all(|&place| matches!(self.found[place], Found::Copy(_)))
+            && places.windows(2).all(|pair| shard(&pair[0]) == shard(&pair[1]))
+    }
+}
