@@ -1,5 +1,6 @@
 //! Races between two proxies, each forced into one order.
 
+mod blind;
 mod contention;
 mod loads;
 mod local_cache;

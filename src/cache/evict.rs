@@ -64,9 +64,7 @@ impl Cache {
     ) -> Result<Vec<u8>, Failure> {
         let mut out = Vec::new();
         let mut writer = Writer::new(&mut out, protocol);
-        if unit.is_multi {
-            writer.array(unit.steps.len());
-        }
+        unit.open_reply(&mut writer);
         let evicts = |step: &&Step| matches!(step.op.name, "del" | "unlink");
         // Loading a row only to evict it would be waste, and would fail while Postgres is down.
         if unit.steps.iter().all(|step| evicts(&step)) {

@@ -94,6 +94,37 @@ impl<'a> Draft<'a> {
         slot
     }
 
+    /// Runs blind commands, each on rows of its own, as if those rows existed. That is enough for
+    /// an UPDATE, which saves locking them first. If it is not, this changes nothing and says so.
+    pub fn try_blind(&mut self, run_commands: impl FnOnce(&mut Self)) -> bool {
+        // An expired row is replaced, not updated.
+        let may_expire = |affected: &Affected| affected.key.map.expires_at.is_some();
+        if self.affected.values().any(may_expire)
+            || !self.slots.iter().all(|slot| self.is_plain(&slot.lookup))
+        {
+            return false;
+        }
+        for slot in &mut self.slots {
+            slot.row = Some(vec![None; slot.lookup.relation.fields.len()]);
+        }
+        run_commands(self);
+        let succeeded = self.changed.len() == self.slots.len() && !self.side_effects_pending;
+        if !succeeded {
+            self.slots.iter_mut().for_each(|slot| slot.row = None);
+            self.side_effects_pending = false;
+            self.flushed(false);
+        }
+        succeeded
+    }
+
+    /// Turns a blind UPDATE that found no row into an INSERT.
+    pub fn found_missing(&mut self, index: usize) {
+        let slot = &mut self.slots[index];
+        let cells = slot.pending.as_mut().and_then(|pending| pending.update.take());
+        slot.row = None;
+        self.change(index, RowChange::Assign(cells.unwrap_or_default()), false);
+    }
+
     /// Whether pending changes must reach Postgres before a command can use these slots.
     pub fn must_flush_for(&self, slots: &[usize]) -> bool {
         // Two lookups of one table may have found the same row.
@@ -183,16 +214,12 @@ impl<'a> Draft<'a> {
         &self.changed
     }
 
-    /// Whether the pending changes can be neither ignored nor lead to further keys, so that COMMIT
-    /// can go in the same round trip.
+    /// Whether the pending changes hold no surprise, so that COMMIT can go in the same round trip.
     pub fn can_commit_unseen(&self) -> bool {
         let inserts =
             |&slot: &usize| self.slots[slot].pending.as_ref().is_some_and(|p| p.insert.is_some());
-        let is_plain = |lookup: &Arc<Lookup>| {
-            let table = &lookup.relation.table;
-            !table.has_triggers && !table.row_security && !self.has_other_keys(lookup)
-        };
-        self.changed_through.iter().all(is_plain) && !self.changed.iter().any(inserts)
+        self.changed_through.iter().all(|lookup| self.is_plain(lookup))
+            && !self.changed.iter().any(inserts)
     }
 
     /// Records what Postgres made of a slot's pending change.
@@ -287,6 +314,12 @@ impl<'a> Draft<'a> {
             lookup.key_columns.iter().position(|&c| c == field.column).map(|nth| key[nth].clone())
         };
         lookup.relation.fields.iter().map(cell).collect()
+    }
+
+    /// Whether a write through the lookup can be neither ignored nor lead to further keys.
+    fn is_plain(&self, lookup: &Lookup) -> bool {
+        let table = &lookup.relation.table;
+        !table.has_triggers && !table.row_security && !self.has_other_keys(lookup)
     }
 
     fn has_other_maps(&self, lookup: &Lookup) -> bool {

@@ -57,6 +57,16 @@ impl Map {
 }
 
 impl Step {
+    /// Whether it replaces values, and neither its reply nor its effect depends on the old ones.
+    pub fn is_blind(&self) -> bool {
+        let args = self.command.args();
+        let sets_life = || args.len() == 5 && (args.is(3, "ex") || args.is(3, "px"));
+        match self.op.name {
+            "set" => args.len() == 3 || sets_life(),
+            name => matches!(name, "mset" | "setex" | "psetex"),
+        }
+    }
+
     pub fn reach(&self) -> Reach {
         let reaches = self.keys.iter().filter_map(|key| key.map.reach(self.op).ok());
         reaches.max().unwrap_or(Reach::Nothing)
@@ -71,6 +81,17 @@ impl Unit {
     pub fn keys(&self) -> impl Iterator<Item = &Key> {
         let watched = self.watched.iter().map(|(key, _)| key);
         self.steps.iter().flat_map(|step| &step.keys).chain(watched)
+    }
+
+    pub fn is_blind(&self) -> bool {
+        self.watched.is_empty() && self.steps.iter().all(Step::is_blind)
+    }
+
+    /// Writes what goes before the replies of its commands.
+    pub fn open_reply(&self, out: &mut Writer) {
+        if self.is_multi {
+            out.array(self.steps.len());
+        }
     }
 
     /// Whether the cache alone cannot serve it.

@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use metrics::counter;
 
 use super::job::{Conflict, Job};
+use super::plan::Progress;
 use super::queue::Claim;
-use super::transaction::{Progress, Setback, Transaction};
+use super::transaction::{Manner, Setback, Transaction};
 use crate::cache::Cache;
 use crate::postgres::ErrorKind;
 use crate::postgres::sql::Locking;
@@ -41,14 +42,20 @@ impl Batch<'_> {
     }
 
     async fn attempt(&mut self, mut jobs: Vec<Job>) {
-        let mut outcome = Transaction::attempt(self.cache, self.claim, &jobs, false).await;
+        let attempt = |manner| Transaction::attempt(self.cache, self.claim, &jobs, manner);
+        let blind = self.claim.locking == Locking::Skip && self.cache.writes.may_write_blind();
+        let mut outcome = attempt(if blind { Manner::Blind } else { Manner::Usual }).await;
+        if let Err(Setback::Blind(_)) = outcome {
+            self.cache.writes.note_blind_failure();
+            outcome = attempt(Manner::Usual).await;
+        }
         // A command that Postgres rejects fails alone, as one that Redis rejects does in a MULTI.
         if let (Err(Setback::Postgres(error)), [job]) = (&outcome, &jobs[..])
             && error.kind == ErrorKind::Rejected
             && job.window == 1
             && job.current().all(|unit| unit.is_multi)
         {
-            outcome = Transaction::attempt(self.cache, self.claim, &jobs, true).await;
+            outcome = attempt(Manner::Careful).await;
         }
         let error = match outcome {
             Ok(progress) => {
@@ -111,7 +118,9 @@ impl Batch<'_> {
         }
         let error = match setback {
             Setback::Redis(failure) => format!("{}; nothing was written", failure.0),
-            Setback::Postgres(error) => format!("ERR Postgres: {error}; nothing was written"),
+            Setback::Postgres(error) | Setback::Blind(error) => {
+                format!("ERR Postgres: {error}; nothing was written")
+            }
             Setback::Unknown(error) => {
                 format!("ERR outcome unknown: the write may have committed: {error}")
             }

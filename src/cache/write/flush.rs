@@ -14,6 +14,8 @@ enum Action {
     Read,
     Delete,
     Update,
+    /// An update of rows that have not been read, and may not exist.
+    Overwrite,
     Insert,
     /// Returns nothing of interest.
     Other,
@@ -51,6 +53,15 @@ impl Round {
 
     /// Sends the pending changes: one statement for each table and set of columns.
     pub fn write(&mut self, draft: &Draft) {
+        self.write_as(Action::Update, draft);
+    }
+
+    /// The same after `Draft::try_blind`.
+    pub fn overwrite(&mut self, draft: &Draft) {
+        self.write_as(Action::Overwrite, draft);
+    }
+
+    fn write_as(&mut self, update: Action, draft: &Draft) {
         let mut groups = IndexMap::<_, Vec<usize>, foldhash::fast::RandomState>::default();
         for &index in draft.changed() {
             let slot = &draft.slots[index];
@@ -58,7 +69,7 @@ impl Round {
             let delete = pending.delete.then(Vec::new);
             let changes = [
                 (Action::Delete, &delete),
-                (Action::Update, &pending.update),
+                (update, &pending.update),
                 (Action::Insert, &pending.insert),
             ];
             for (action, cells) in changes {
@@ -76,13 +87,17 @@ impl Round {
         groups.sort_by_key(|(action, side_effects, ..), _| {
             (*side_effects, *action != Action::Delete)
         });
-        for ((action, ..), group) in groups {
+        for ((action, ..), mut group) in groups {
+            if action == Action::Overwrite {
+                // The UPDATE takes the locks, so it goes in the order of every other proxy's.
+                group.sort_by_key(|&slot| &draft.slots[slot].key);
+            }
             let (lookup, keys) = (&draft.slots[group[0]].lookup, keys_of(draft, &group));
             let pending = group.iter().filter_map(|&slot| draft.slots[slot].pending.as_ref());
             let cells: Vec<_> =
                 pending.filter_map(|p| p.insert.as_ref().or(p.update.as_ref())).collect();
             let statement = match action {
-                Action::Update => sql::update(lookup, &keys, &cells),
+                Action::Update | Action::Overwrite => sql::update(lookup, &keys, &cells),
                 Action::Insert => {
                     self.push(sql::lock_absence(&lookup.relation, false));
                     sql::insert(lookup, &keys, &cells)
@@ -101,6 +116,7 @@ impl Round {
             let found = records.iter().map(|record| Found::read(record, &relation, &fields));
             match action {
                 Action::Read => absorb_rows(draft, slots, found, relation.written),
+                Action::Overwrite => absorb_overwritten(draft, slots, found),
                 _ if records.len() == slots.len() => {
                     found.for_each(|f| draft.stored(slots[f.nth], f.row))
                 }
@@ -131,6 +147,18 @@ fn absorb_rows(
         let slot = &mut draft.slots[slots[nth]];
         slot.knowledge = if row.is_some() { Knowledge::Exact } else { Knowledge::Locked };
         (slot.held, slot.version, slot.row) = (locked && row.is_some(), version, row);
+    }
+}
+
+fn absorb_overwritten(draft: &mut Draft, slots: &[usize], found: impl Iterator<Item = Found>) {
+    for Found { nth, row, .. } in found {
+        draft.slots[slots[nth]].pending = None;
+        draft.stored(slots[nth], row);
+    }
+    for &slot in slots {
+        if !draft.slots[slot].written {
+            draft.found_missing(slot);
+        }
     }
 }
 

@@ -5,6 +5,8 @@ mod batch;
 mod flush;
 mod intents;
 mod job;
+mod pace;
+mod plan;
 mod queue;
 mod transaction;
 

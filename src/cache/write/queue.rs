@@ -1,6 +1,7 @@
 //! Decides which waiting writes form the next transaction.
 
 use std::collections::VecDeque;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,14 +12,15 @@ use tokio::time::Instant;
 
 use super::Job;
 use super::batch::Batch;
+use super::pace::{Pace, TURN};
 use crate::cache::Cache;
 use crate::mapping::schema::Schema;
 use crate::postgres::sql::Locking;
 
 const MAX_ROWS: usize = 2000;
 const MAX_BYTES: usize = 4 * 1024 * 1024;
-/// A batch that takes longer than this no longer holds up the next.
-const TURN: Duration = Duration::from_millis(3);
+/// After a blind write has met a lock or a constraint, batches lock their rows first for this long.
+const CAUTION: Duration = Duration::from_secs(5);
 
 /// Bounded by the number of clients, each of which waits for its own job.
 #[derive(Default)]
@@ -32,8 +34,9 @@ struct State {
     waiting: VecDeque<Job>,
     /// Rows of the batches in flight. Later writes to them wait here, and so go in one batch.
     busy: HashMap<u64, Locking>,
-    /// When the batch that has the turn started.
-    turn: Option<Instant>,
+    /// Of the batches that skip locked rows.
+    pace: Pace,
+    cautious_since: Option<Instant>,
     skipping: usize,
     blocking: usize,
 }
@@ -42,6 +45,7 @@ struct State {
 pub(super) struct Claim {
     pub locking: Locking,
     started: Instant,
+    jobs: usize,
     rows: Vec<u64>,
 }
 
@@ -51,9 +55,17 @@ impl Queue {
         self.changed.notify_one();
     }
 
+    pub(super) fn may_write_blind(&self) -> bool {
+        self.state.lock().cautious_since.is_none_or(|since| since.elapsed() > CAUTION)
+    }
+
+    pub(super) fn note_blind_failure(&self) {
+        self.state.lock().cautious_since = Some(Instant::now());
+    }
+
     /// Lets the next batch start while this one waits for the disk.
     pub(super) fn pass_turn(&self, claim: &Claim) {
-        if self.state.lock().turn.take_if(|started| *started == claim.started).is_some() {
+        if claim.locking == Locking::Skip && self.state.lock().pace.pass_turn(claim.started) {
             self.changed.notify_one();
         }
     }
@@ -64,6 +76,9 @@ impl Queue {
         let mut state = self.state.lock();
         claim.rows.iter().for_each(|row| _ = state.busy.remove(row));
         *state.in_flight(claim.locking) -= 1;
+        if claim.locking == Locking::Skip {
+            state.pace.end(claim.jobs, Instant::now());
+        }
         // Those that got nowhere keep their place at the front.
         for job in unfinished.into_iter().rev() {
             match state.waiting.front().is_some_and(|next| job.deadline < next.deadline) {
@@ -81,10 +96,11 @@ impl Queue {
         let limits =
             [(Locking::Wait, pool_size.div_ceil(4)), (Locking::Skip, pool_size.div_ceil(2))];
         let mut expiry_checked = Instant::now();
+        let mut timer = pin!(tokio::time::sleep(TURN));
         loop {
             // Lets the clients that are ready to run join this batch.
             tokio::task::yield_now().await;
-            let idle = {
+            let next_look = {
                 let (mut state, now) = (queue.state.lock(), Instant::now());
                 if now - expiry_checked > TURN {
                     expiry_checked = now;
@@ -97,11 +113,14 @@ impl Queue {
                         tokio::spawn(Batch::run(cache.clone(), claim, jobs));
                     }
                 }
-                state.waiting.is_empty()
+                let waiting = state.waiting.len();
+                (waiting > 0).then(|| state.pace.held_until(waiting, now).unwrap_or(now + TURN))
             };
-            match idle {
-                true => queue.changed.notified().await,
-                false => _ = tokio::time::timeout(TURN, queue.changed.notified()).await,
+            next_look.inspect(|&at| timer.as_mut().reset(at));
+            tokio::select! {
+                biased;
+                () = queue.changed.notified() => {}
+                () = &mut timer, if next_look.is_some() => {}
             }
         }
     }
@@ -132,21 +151,24 @@ impl State {
 
     fn take(&mut self, locking: Locking, now: Instant) -> Option<(Claim, Vec<Job>)> {
         let (jobs, rows) = match locking {
-            Locking::Skip if self.turn.is_some_and(|started| now - started < TURN) => return None,
+            Locking::Skip if self.pace.held_until(self.waiting.len(), now).is_some() => {
+                return None;
+            }
             Locking::Skip => self.take_free()?,
             Locking::Wait => self.take_conflicting()?,
         };
         self.busy.extend(rows.iter().map(|&row| (row, locking)));
         *self.in_flight(locking) += 1;
         if locking == Locking::Skip {
-            self.turn = Some(now);
+            self.pace.start(jobs.len(), now);
         }
-        Some((Claim { locking, started: now, rows }, jobs))
+        Some((Claim { locking, started: now, jobs: jobs.len(), rows }, jobs))
     }
 
     fn take_free(&mut self) -> Option<(Vec<Job>, Vec<u64>)> {
         let busy = std::mem::take(&mut self.busy);
-        let (mut room, mut rows) = (Room::default(), Vec::new());
+        let (mut room, mut rows) = (Room::default(), HashSet::default());
+        let share = self.pace.share(self.waiting.len());
         let mut reserved = HashSet::default();
         let jobs = self.extract(|job| {
             let holders = || job.rows.iter().filter_map(|row| busy.get(row));
@@ -158,12 +180,13 @@ impl State {
                 reserved.extend(job.rows.iter().copied().filter(|_| job.rows.len() > 1));
                 return false;
             }
-            let taken = room.admit(job);
-            rows.extend(job.rows.iter().filter(|_| taken));
+            let wanted = rows.len() < share || job.rows.iter().all(|row| rows.contains(row));
+            let taken = wanted && room.admit(job);
+            rows.extend(job.rows.iter().copied().filter(|_| taken));
             taken
         });
         self.busy = busy;
-        (!jobs.is_empty()).then_some((jobs, rows))
+        (!jobs.is_empty()).then(|| (jobs, rows.into_iter().collect()))
     }
 
     /// A batch that waits for locks takes only jobs that would wait for the same ones.

@@ -8,13 +8,13 @@ use tokio::time::Instant;
 use super::Job;
 use super::flush::Round;
 use super::intents::Intents;
+use super::plan::{self, Planned, Progress};
 use super::queue::Claim;
-use crate::cache::{Cache, Failure};
+use crate::cache::{Cache, Failure, unix_millis};
 use crate::config::Source;
 use crate::mapping::draft::Draft;
-use crate::mapping::map::Key;
 use crate::mapping::slot::Knowledge;
-use crate::mapping::unit::{Reach, Unit};
+use crate::mapping::unit::Reach;
 use crate::postgres::sql::{self, Locking};
 use crate::postgres::statement::Statement;
 use crate::postgres::{DbError, ErrorKind, Session};
@@ -23,6 +23,8 @@ use crate::sabotage;
 
 /// A batch that skips locked rows can still meet a lock in an index or a foreign key.
 const SKIPPING_LOCK_TIMEOUT: Duration = Duration::from_millis(20);
+/// A blind UPDATE cannot skip a locked row, but may wait out another proxy's commit.
+const BLIND_LOCK_TIMEOUT: Duration = Duration::from_millis(5);
 /// A batch that waits for locks does so in spells, so that each such batch gets its turn.
 const WAITING_LOCK_TIMEOUT: Duration = Duration::from_millis(100);
 /// Triggers and constraints make each command a round trip. Past this many, a batch commits what it
@@ -31,11 +33,22 @@ const MAX_ROUND_TRIPS: usize = 64;
 /// A COMMIT sent just before the deadline would have an unknown outcome for no good reason.
 const COMMIT_GRACE: Duration = Duration::from_millis(250);
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Manner {
+    /// Writes without locking first, if no command needs to know its row.
+    Blind,
+    Usual,
+    /// Each command has a savepoint of its own.
+    Careful,
+}
+
 pub enum Setback {
     /// `begin` failed, so nothing was committed.
     Redis(Failure),
     /// Nothing was committed.
     Postgres(DbError),
+    /// A blind write failed, and nothing was committed. With locks it may work, or fail alone.
+    Blind(DbError),
     /// COMMIT was sent, and no verdict came.
     Unknown(DbError),
 }
@@ -46,37 +59,13 @@ impl From<DbError> for Setback {
     }
 }
 
-/// How many of a job's units committed.
-#[derive(Default)]
-pub struct Progress {
-    pub units: usize,
-    pub replies: Vec<u8>,
-    /// The keys of the next unit whose rows another transaction has locked.
-    pub locked: Vec<Key>,
-}
-
-/// A unit, and the slots of its watched keys and of each step's keys.
-struct Planned<'a> {
-    unit: &'a Unit,
-    watched: Vec<usize>,
-    steps: Vec<Vec<usize>>,
-}
-
-impl Planned<'_> {
-    /// In the order of the unit's keys.
-    fn slots(&self) -> impl Iterator<Item = usize> + Clone {
-        self.steps.iter().flatten().chain(&self.watched).copied()
-    }
-}
-
 pub struct Transaction<'a> {
     cache: &'a Cache,
     claim: &'a Claim,
     session: Session,
     draft: Draft<'a>,
     intents: Intents,
-    /// Whether each command has a savepoint of its own.
-    careful: bool,
+    manner: Manner,
     open: bool,
     round_trips: usize,
 }
@@ -86,18 +75,12 @@ impl<'a> Transaction<'a> {
         cache: &'a Arc<Cache>,
         claim: &'a Claim,
         jobs: &'a [Job],
-        careful: bool,
+        manner: Manner,
     ) -> Result<Vec<Progress>, Setback> {
         let now = Instant::now();
         let deadline = jobs.iter().fold(now, |latest, job| latest.max(job.deadline));
         let mut draft = Draft::new(&jobs[0].schema);
-        let mut plan = |unit: &'a Unit| Planned {
-            unit,
-            watched: unit.watched.iter().map(|(key, _)| draft.slot_of(key)).collect(),
-            steps: unit.steps.iter().map(|step| draft.expect(step)).collect(),
-        };
-        let plans: Vec<Vec<_>> =
-            jobs.iter().map(|job| job.current().map(&mut plan).collect()).collect();
+        let plans = plan::plan(&mut draft, jobs);
         let session = cache.database.session(deadline).await?;
         let intents = Intents::new(cache.clone(), deadline - now);
         let mut transaction = Transaction {
@@ -106,7 +89,7 @@ impl<'a> Transaction<'a> {
             session,
             draft,
             intents,
-            careful,
+            manner,
             open: false,
             round_trips: 0,
         };
@@ -130,8 +113,32 @@ impl<'a> Transaction<'a> {
         jobs: &[Job],
         plans: &[Vec<Planned<'_>>],
     ) -> Result<Vec<Progress>, Setback> {
+        let blind =
+            (self.manner == Manner::Blind).then(|| plan::run_blind(&mut self.draft, jobs, plans));
+        let progress = match blind.flatten() {
+            Some(progress) => match self.open(true).await {
+                Err(Setback::Postgres(error)) if error.kind != ErrorKind::Unavailable => {
+                    return Err(Setback::Blind(error));
+                }
+                opened => opened.map(|()| progress)?,
+            },
+            None => self.run_under_locks(jobs, plans).await?,
+        };
+        self.commit().await?;
+        let committed = plans.iter().zip(&progress).flat_map(|(plan, done)| &plan[..done.units]);
+        let writes =
+            committed.flat_map(|p| &p.unit.steps).filter(|step| step.reach() == Reach::Row);
+        writes.flat_map(|step| &step.keys).for_each(|key| key.map.stats.writes.add(1));
+        Ok(progress)
+    }
+
+    async fn run_under_locks(
+        &mut self,
+        jobs: &[Job],
+        plans: &[Vec<Planned<'_>>],
+    ) -> Result<Vec<Progress>, Setback> {
         self.wait_for_contested(&jobs[0]).await?;
-        self.open().await?;
+        self.open(false).await?;
         self.hold_absent_rows(plans).await?;
         let mut progress = Vec::with_capacity(jobs.len());
         for (job, plan) in jobs.iter().zip(plans) {
@@ -149,11 +156,6 @@ impl<'a> Transaction<'a> {
             }
             progress.push(done);
         }
-        self.commit().await?;
-        let committed = plans.iter().zip(&progress).flat_map(|(plan, done)| &plan[..done.units]);
-        let writes =
-            committed.flat_map(|p| &p.unit.steps).filter(|step| step.reach() == Reach::Row);
-        writes.flat_map(|step| &step.keys).for_each(|key| key.map.stats.writes.add(1));
         Ok(progress)
     }
 
@@ -174,8 +176,9 @@ impl<'a> Transaction<'a> {
     }
 
     /// `begin` need only precede the commit, so it shares a round trip with the locks.
-    async fn open(&mut self) -> Result<(), Setback> {
+    async fn open(&mut self, blind: bool) -> Result<(), Setback> {
         let lock_timeout = match self.claim.locking {
+            _ if blind => BLIND_LOCK_TIMEOUT,
             Locking::Skip => SKIPPING_LOCK_TIMEOUT,
             Locking::Wait => WAITING_LOCK_TIMEOUT,
         };
@@ -188,26 +191,29 @@ impl<'a> Transaction<'a> {
         let announces = followed && self.draft.affected().len() > 0;
         let mut round = Round::default();
         round.push(self.cache.database.begin("ISOLATION LEVEL READ COMMITTED", &limits));
-        round.read(&self.draft, 0..self.draft.slots.len(), self.claim.locking);
+        // The follower must meet the token before the rows. A wait for locks must precede the time.
+        if !blind {
+            round.read(&self.draft, 0..self.draft.slots.len(), self.claim.locking);
+        }
+        let announced = round.statements.len();
         round.push(sql::announce(announces.then_some(&self.intents.token)));
+        round.overwrite(&self.draft);
         self.open = true;
         let begin = self.intents.begin(self.draft.affected().cloned().collect());
         let (begun, results) = tokio::join!(begin, self.session.run(&round.statements));
         let results = results?;
         begun.map_err(Setback::Redis)?;
-        let now = results.last().and_then(|records| records.first()?.integer(0));
-        self.draft.now_ms = now.unwrap_or_else(crate::cache::entry::unix_millis);
+        let now = results.get(announced).and_then(|records| records.first()?.integer(0));
+        self.draft.now_ms = now.unwrap_or_else(unix_millis);
         Ok(round.absorb(&mut self.draft, &results)?)
     }
 
     /// A unit of several rows that finds one missing must keep it missing until the commit.
     async fn hold_absent_rows(&mut self, plans: &[Vec<Planned<'_>>]) -> Result<(), DbError> {
-        let is_blind =
-            |unit: &Unit| unit.watched.is_empty() && unit.steps.iter().all(|s| s.op.name == "mset");
         let spans_rows = |planned: &&Planned| {
             let mut slots = planned.slots();
             let first = slots.next();
-            slots.any(|slot| Some(slot) != first) && !is_blind(planned.unit)
+            slots.any(|slot| Some(slot) != first) && !planned.unit.is_blind()
         };
         let mut absent: Vec<_> =
             plans.iter().flatten().filter(spans_rows).flat_map(Planned::slots).collect();
@@ -242,14 +248,12 @@ impl<'a> Transaction<'a> {
             Writer::new(out, protocol).nil_array();
             return Ok(());
         }
-        if unit.is_multi {
-            Writer::new(out, protocol).array(unit.steps.len());
-        }
+        unit.open_reply(&mut Writer::new(out, protocol));
         for (step, slots) in unit.steps.iter().zip(steps) {
             self.settle(slots).await?;
             let start = out.len();
             self.draft.run(step, slots, out, protocol);
-            if self.careful
+            if self.manner == Manner::Careful
                 && let Some(refusal) = self.flush_under_savepoint().await?
             {
                 out.truncate(start);

@@ -1,0 +1,88 @@
+//! When the next batch of writes starts. A transaction costs as much as twenty rows, so under load
+//! a batch waits to grow. A lone write never waits. No I/O.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+/// A batch that takes longer than this no longer holds up the next.
+pub const TURN: Duration = Duration::from_millis(3);
+/// Clients that are answered together tend to come back together, within this time.
+const RETURN: Duration = Duration::from_millis(1);
+const CROWD: usize = 16;
+
+#[derive(Default)]
+pub struct Pace {
+    last_start: Option<Instant>,
+    /// Whether the last batch has yet to send its COMMIT.
+    has_turn: bool,
+    /// How many jobs the batches in flight have.
+    under_way: usize,
+    /// The size of a crowd that has been answered since the last start, and when.
+    answered: Option<(usize, Instant)>,
+}
+
+impl Pace {
+    /// Until when these many jobs wait, unless more come or a batch moves on.
+    pub fn held_until(&self, waiting: usize, now: Instant) -> Option<Instant> {
+        let behind = self.last_start.filter(|_| self.has_turn || waiting < self.under_way);
+        // Otherwise the first of a crowd gets a commit to itself, and the rest wait it out.
+        let ahead = self.answered.filter(|(crowd, _)| waiting < crowd / 2);
+        let until = behind.map(|start| start + TURN).max(ahead.map(|(_, end)| end + RETURN));
+        until.filter(|&until| until > now)
+    }
+
+    /// How many rows the next batch takes, give or take. Half a large crowd can commit while the
+    /// other half is being prepared.
+    pub fn share(&self, waiting: usize) -> usize {
+        if self.under_way == 0 && waiting >= 2 * CROWD { waiting / 2 } else { usize::MAX }
+    }
+
+    pub fn start(&mut self, jobs: usize, now: Instant) {
+        (self.last_start, self.has_turn, self.answered) = (Some(now), true, None);
+        self.under_way += jobs;
+    }
+
+    /// Returns whether the batch that began at `start` had the turn.
+    pub fn pass_turn(&mut self, start: Instant) -> bool {
+        self.last_start == Some(start) && std::mem::take(&mut self.has_turn)
+    }
+
+    pub fn end(&mut self, jobs: usize, now: Instant) {
+        self.under_way -= jobs;
+        if jobs >= CROWD {
+            self.answered = Some((jobs, now));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lone_client_never_waits() {
+        let (mut pace, now) = (Pace::default(), Instant::now());
+        for _ in 0..3 {
+            assert_eq!(pace.held_until(1, now), None);
+            pace.start(1, now);
+            pace.pass_turn(now);
+            pace.end(1, now);
+        }
+    }
+
+    #[test]
+    fn a_few_jobs_wait_for_a_crowd_but_not_for_long() {
+        let (mut pace, now) = (Pace::default(), Instant::now());
+        pace.start(40, now);
+        assert_eq!(pace.held_until(40, now), Some(now + TURN));
+        pace.pass_turn(now);
+        assert_eq!(pace.held_until(40, now), None);
+        assert_eq!(pace.held_until(39, now), Some(now + TURN));
+        assert_eq!(pace.held_until(1, now + TURN), None);
+        pace.end(40, now);
+        assert_eq!(pace.held_until(20, now), None);
+        assert_eq!(pace.held_until(19, now), Some(now + RETURN));
+        assert_eq!(pace.held_until(1, now + RETURN), None);
+    }
+}
