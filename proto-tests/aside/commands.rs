@@ -123,3 +123,30 @@ async fn a_command_may_name_more_keys_than_a_script_can() {
     assert_eq!(pair.b.call(&format!("MGET{keys}")).await.texts()[6999], "6999");
     assert_eq!(pair.b.call(&format!("UNLINK{keys}")).await.integer(), 7000);
 }
+
+#[tokio::test]
+async fn a_pipeline_of_stores_is_one_call_and_keeps_its_order() {
+    let pair = start(LONG).await;
+    set(&pair.a, "page:9", "loads-the-script").await;
+    let calls = pair.a.redis.count(crate::harness::Direction::ToServer, "\r\naside_set\r\n");
+    let mut client = pair.a.client().await;
+    client.pipeline(&["SET page:1 a", "SETEX page:2 50 b", "SET page:3 c PX 50000"]).await;
+    assert_eq!(calls.get(), 1);
+
+    let commands = [
+        ("SET page:1 first", "OK"),
+        ("SET page:2 x NX", "(nil)"),
+        ("GETSET page:1 second", "first"),
+        ("GETEX page:1 EX 100", "second"),
+        ("GETEX page:2 EX 10", "b"),
+        ("GETEX page:4 EX 100", "(nil)"),
+        ("GETEX page:2 EX 200", "b"),
+        ("SET page:4 d", "OK"),
+        ("GET page:4", "d"),
+    ];
+    let replies = client.pipeline(&commands.map(|(command, _)| command)).await;
+    for ((command, expected), reply) in commands.into_iter().zip(replies) {
+        assert_eq!(reply.optional().as_deref().unwrap_or("(nil)"), expected, "{command}");
+    }
+    assert!(life_ms(&pair.stack, "page:2").await > 100_000);
+}

@@ -180,3 +180,24 @@ async fn a_queued_select_takes_later_commands_only_to_a_database_that_exists() {
         assert_eq!(stored_name(&stack, 1).await.as_deref(), name);
     }
 }
+
+#[tokio::test]
+async fn pipelined_transactions_of_reads_answer_as_they_do_a_command_at_a_time() {
+    let (_stack, _proxy, mut client) = start_with_users().await;
+    let transactions: [&[&str]; 8] = [
+        &["MULTI", "GET name:1", "MGET name:2 name:9", "HGETALL user:1", "EXEC"],
+        &["GET plain", "multi", "GET user:1", "exec", "GET name:3"],
+        &["MULTI", "EXEC"],
+        &["MULTI", "GET name:1", "GET plain", "EXEC"],
+        &["MULTI", "GET name:1", "MULTI", "EXEC", "EXEC"],
+        &["MULTI", "GET name:1", "EXEC now", "MULTI", "GET name:1", "DISCARD"],
+        &["WATCH name:3", "SET name:3 cy", "MULTI", "GET name:1", "EXEC"],
+        &["WATCH plain", "DEL plain", "MULTI", "GET name:1", "EXEC"],
+    ];
+    let commands = transactions.concat();
+    let (cold, warm) = (client.pipeline(&commands).await, client.pipeline(&commands).await);
+    for ((command, cold), warm) in commands.iter().zip(cold).zip(warm) {
+        let alone = client.call(command).await;
+        assert_eq!((&cold.raw, &warm.raw), (&alone.raw, &alone.raw), "{command}");
+    }
+}

@@ -82,6 +82,11 @@ impl<'a> Writer<'a> {
         self.out.extend_from_slice(bytes);
     }
 
+    /// How many bytes the buffer holds.
+    pub fn written(&self) -> usize {
+        self.out.len()
+    }
+
     pub fn protocol(&self) -> Protocol {
         self.protocol
     }

@@ -7,7 +7,7 @@ use super::split::Split;
 use crate::cache::Wanted;
 use crate::cache::scripts::Names;
 use crate::mapping::map::Key;
-use crate::mapping::ops::Op;
+use crate::mapping::ops::{Kind, Op};
 use crate::mapping::schema::Schema;
 use crate::mapping::unit::Reach;
 use crate::redis::acl::User;
@@ -39,6 +39,8 @@ pub enum Fast {
     },
     Read(&'static Op),
     Write(&'static Op),
+    /// A GETEX of an `aside` key, or a command that stores some.
+    Aside(&'static Op),
     Slow,
 }
 
@@ -55,12 +57,15 @@ impl Context {
 
     /// Recognises the common cases, and appends their mapped keys to `wanted`.
     #[inline]
-    pub fn classify<'a>(&'a self, args: Args<'a>, wanted: &mut Vec<Wanted<'a>>) -> Fast {
-        let Some(info) =
-            self.find(args).filter(|info| can_share(info) && !self.names_own_channel(info, args))
-        else {
+    pub fn classify<'a>(
+        &'a self,
+        info: &CommandInfo,
+        args: Args<'a>,
+        wanted: &mut Vec<Wanted<'a>>,
+    ) -> Fast {
+        if !can_share(info) || self.names_own_channel(info, args) {
             return Fast::Slow;
-        };
+        }
         let (known, mut unmapped, mut odd) = (wanted.len(), false, false);
         if self.maps_apply {
             info.keys(args, |position, _| {
@@ -91,6 +96,11 @@ impl Context {
         match () {
             () if all(Reach::Nothing) => Fast::Read(op),
             () if all(Reach::Row) => Fast::Write(op),
+            () if (op.kind == Kind::Write || op.name == "getex")
+                && keys.iter().all(|key| !key.map.loads_rows()) =>
+            {
+                Fast::Aside(op)
+            }
             () => Fast::Slow,
         }
     }

@@ -11,6 +11,7 @@ mod own;
 mod pipeline;
 mod reload;
 mod requests;
+mod run;
 mod session;
 mod split;
 mod startup;

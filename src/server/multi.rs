@@ -28,6 +28,12 @@ pub struct Watches {
     on_redis: bool,
 }
 
+impl Watches {
+    pub fn is_empty(&self) -> bool {
+        self.rows.is_empty() && !self.on_redis
+    }
+}
+
 pub struct Multi {
     pub schema: Arc<Schema>,
     pub aborted: bool,

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use futures_util::future::join_all;
+
 use super::is_aside;
 use crate::cache::Cache;
 use crate::mapping::ops::Kind;
@@ -21,6 +23,35 @@ impl Unit {
 }
 
 impl Cache {
+    /// Runs commands of a pipeline that are all GETEX or all stores, each of other keys.
+    pub async fn run_aside(&self, steps: &[Step], protocol: Protocol) -> Vec<u8> {
+        let edit = async |steps: &[Step]| match self.edit_aside(steps, protocol).await {
+            Ok(replies) => replies.concat(),
+            Err(failure) => {
+                let mut reply = Vec::new();
+                Writer::new(&mut reply, protocol).error(&failure.0);
+                reply.repeat(steps.len())
+            }
+        };
+        let mut replies = Vec::new();
+        if steps.iter().all(|step| step.op.kind == Kind::Expire) {
+            let reading: Vec<_> = steps.iter().map(|step| self.getex(step, protocol)).collect();
+            for (step, reply) in steps.chunks(1).zip(join_all(reading).await) {
+                replies.extend(match reply {
+                    Some(reply) => reply,
+                    None => edit(step).await,
+                });
+            }
+            return replies;
+        }
+        // The shards of a Cluster would take them in another order.
+        let together = if self.endpoint.cluster.is_some() { 1 } else { steps.len() };
+        for steps in steps.chunks(together) {
+            replies.extend(edit(steps).await);
+        }
+        replies
+    }
+
     /// Commands on rows go first, since they can still call a transaction off.
     pub(in crate::cache) async fn execute_aside(
         &self,
@@ -28,11 +59,8 @@ impl Cache {
         Unit { steps, watched, is_multi }: Unit,
         protocol: Protocol,
     ) -> Vec<u8> {
-        if let ([step], false) = (&steps[..], is_multi)
-            && step.op.name == "getex"
-            && let Some(reply) = self.getex(step, protocol).await
-        {
-            return reply;
+        if !is_multi && steps.iter().all(|step| step.op.name == "getex") {
+            return self.run_aside(&steps, protocol).await;
         }
         let mut reply = Vec::new();
         let mut out = Writer::new(&mut reply, protocol);
