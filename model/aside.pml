@@ -10,6 +10,7 @@
  *            QUICK    they SET within PAUSE of their miss
  *            BLIND    a client reads the row and SETs with no miss
  *            PUT      a client SETs the new value, with no miss, after a change
+ *            RENEW    clients give the copy a longer life
  *            LOSS     Redis loses the ledger once
  *            HOT      a fixed schedule: one abandoned miss, then a change at every tick
  *            UNIQUE   no two SETs carry the same bytes
@@ -42,6 +43,9 @@
 #endif
 #ifndef NO_DOUBTFUL_ANSWERS
 #define NO_DOUBTFUL_ANSWERS 0
+#endif
+#ifndef NO_LAST_MOMENT
+#define NO_LAST_MOMENT 0
 #endif
 
 byte now, row;
@@ -217,6 +221,13 @@ end:
      }
 #ifdef PUT
   :: d_step { row > 0 && !put -> put = true; set(row) }
+#endif
+#ifdef RENEW
+  /* Redis still has a key at the very moment of its deadline. */
+  :: d_step {
+       cached || NO_LAST_MOMENT && copy_until > 0 && now == copy_until ->
+       find_cap(); copy_until = (cap > 0 -> cap : 255)
+     }
 #endif
 #ifdef LOSS
   :: d_step {

@@ -1,6 +1,9 @@
 //! A SET that comes after a change.
 
+use futures_util::future::join_all;
+
 use super::*;
+use crate::harness::eventually;
 use crate::pair::SOURCES;
 
 #[tokio::test]
@@ -94,10 +97,7 @@ async fn a_set_with_no_miss_does_not_outlive_the_oldest_recent_change() {
     let pair = start(LONG).await;
     rename(&pair, 1, "newer").await;
     let latest = now_ms(&pair.stack).await + LONG_MS;
-    crate::harness::eventually("time to pass", async || {
-        now_ms(&pair.stack).await + LONG_MS > latest + 200
-    })
-    .await;
+    eventually("time to pass", async || now_ms(&pair.stack).await + LONG_MS > latest + 200).await;
     rename(&pair, 1, "newest").await;
     for command in
         ["SET page:1 old", "EXPIRE page:1 3000", "PERSIST page:1", "GETEX page:1 EX 3000"]
@@ -180,4 +180,35 @@ async fn no_order_of_fillers_and_changes_stores_an_old_value() {
         }
     }
     assert!(hits > 20, "only {hits} hits");
+}
+
+#[tokio::test]
+async fn no_renewal_saves_a_copy_in_the_last_millisecond_of_its_cap() {
+    let pair = start("500ms").await;
+    for renewal in ["GETEX page:1 EX 900", "EXPIRE page:1 900"] {
+        eventually("a copy with a cap", async || {
+            rename(&pair, 1, "new").await;
+            set(&pair.a, "page:1", "old").await;
+            (1..=500).contains(&life_ms(&pair.stack, "page:1").await)
+        })
+        .await;
+        let renew = async || {
+            let mut client = pair.a.client().await;
+            loop {
+                client.call(renewal).await;
+            }
+        };
+        let mut redis = pair.stack.redis.client().await;
+        let expiry = eventually("the end of the cap", async || {
+            let life = redis.call("PTTL page:1").await.integer();
+            assert!(life <= 500, "{renewal} gave it {life} ms");
+            life < 0
+        });
+        tokio::select! {
+            _ = join_all([renew(), renew(), renew(), renew()]) => {}
+            () = expiry => {}
+        }
+        // The misses of these clients must not count against the next SET.
+        pair.stack.redis.client().await.call("HDEL throughline:ledger page:1").await;
+    }
 }

@@ -53,8 +53,8 @@ for i, record in ipairs(records) do
     stores[#stores + 1] = { 'SET', key, value, 'PXAT', deadline }
   end
   if edit == 'l' and trusted then
-    call('PEXPIREAT', key, deadline)
-    call('PUBLISH', CHANNEL, 'K' .. key)
+    call('PEXPIREAT', key, renewed_deadline(record, call('PEXPIRETIME', key), life))
+    tell_local_caches({ key })
   elseif edit ~= '' or not trusted then
     -- Also for a SET that is not stored, or the value that it replaces would go on showing.
     drop(key)

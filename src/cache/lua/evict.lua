@@ -12,6 +12,6 @@ for i, key in ipairs(keys) do
   end
 end
 if #retimed > 0 then
-  call('PUBLISH', CHANNEL, 'K' .. table.concat(retimed, '\0'))
+  tell_local_caches(retimed)
 end
 return apply()

@@ -18,7 +18,7 @@ for i, key in ipairs(keys) do
   end
   if has_copy and trusted and holds_token then
     store(key, shape, at)
-    local awaited = sub(followed, i, i) == '1' and guard and sub(guard, 1, 1) == 'w'
+    local awaited = sub(followed, i, i) == '1' and sub(guard, 1, 1) == 'w'
     set_guard(key, (awaited and sub(guard, 1, 30) or NO_TOKEN) .. others)
   else
     drop(key, guard, token)

@@ -196,14 +196,25 @@ local function latest_deadline(record)
   return deadline
 end
 
+-- The deadline that a new life gives a copy, whose own is `old`. In its last millisecond it has
+-- outlived the change that capped it, and in doubt that change may have been forgotten.
+local function renewed_deadline(record, old, life)
+  local latest = latest_deadline(record)
+  if old <= now or record.map.doubt_until > now and latest < NEVER then
+    latest = math.min(latest, old)
+  end
+  return math.min(now + life, latest)
+end
+
 -- The local caches are told only when the deadline enters another moment. So they keep a hot
 -- key, and the deadline that they know is less than a moment early.
 local function lengthen(record, life, greatest_gain)
-  local old, new = call('PEXPIRETIME', record.key), math.min(now + life, latest_deadline(record))
-  if old > 0 and old < new and new - old <= greatest_gain then
+  local old = call('PEXPIRETIME', record.key)
+  local new = renewed_deadline(record, old, life)
+  if old < new and new - old <= greatest_gain then
     call('PEXPIREAT', record.key, new)
     if math.floor(old / MOMENT) < math.floor(new / MOMENT) then
-      call('PUBLISH', CHANNEL, 'K' .. record.key)
+      tell_local_caches({ record.key })
     end
   end
 end

@@ -99,13 +99,17 @@ local function store(key, shape, at)
   end
 end
 
+local function tell_local_caches(changed)
+  call('PUBLISH', CHANNEL, 'K' .. table.concat(changed, '\0'))
+end
+
 -- Returns how many copies it deleted.
 local function apply()
   local deleted = 0
   if #dropped > 0 then
     deleted = call('UNLINK', unpack(dropped))
     call('HDEL', ABSENT, unpack(dropped))
-    call('PUBLISH', CHANNEL, 'K' .. table.concat(dropped, '\0'))
+    tell_local_caches(dropped)
   end
   if #guards_gone > 0 then
     call('HDEL', GUARDS, unpack(guards_gone))
