@@ -6,10 +6,10 @@ use super::client::{Client, Hangup, ReplyMode};
 use super::mapped::{Context, MAX_SHARED_COMMAND, Verdict, can_share};
 use super::own::{Expect, Handling};
 use super::split::Split;
-use crate::mapping::unit::{Reach, Unit};
+use crate::mapping::unit::Unit;
 use crate::redis::RedisError;
 use crate::redis::commands::{CommandInfo, Role};
-use crate::resp::{Args, Writer};
+use crate::resp::{Args, Protocol, Writer};
 
 impl Client {
     pub(super) async fn context(&mut self) -> Context {
@@ -87,8 +87,8 @@ impl Client {
         args: Args<'_>,
     ) -> Result<(), Hangup> {
         let fits = info.arity_fits(args.len());
-        let only_subscribing =
-            self.speaks_resp2() && self.own.as_ref().is_some_and(|own| own.is_subscribed());
+        let only_subscribing = self.login.protocol == Protocol::Resp2
+            && self.own.as_ref().is_some_and(|own| own.is_subscribed());
         match info.role {
             Role::Quit => {
                 self.drain_own().await?;
@@ -148,36 +148,6 @@ impl Client {
         match self.ask(command.args()).await? {
             Ok(plain) => self.reply(|writer| join.write(&reply, &plain, writer)),
             Err(error) => self.reply(|writer| writer.error(&error.lost())),
-        }
-        Ok(())
-    }
-
-    /// Has Redis track the keys that a unit is about to read, by sending it the same reads.
-    pub(super) async fn track(&mut self, unit: &Unit) -> Result<(), Hangup> {
-        let reads =
-            unit.steps.iter().filter(|step| self.tracking && step.reach() == Reach::Nothing);
-        let reads: Vec<_> = reads.collect();
-        let Some((last, earlier)) = reads.split_last() else { return Ok(()) };
-        let cache = self.shared.cache.clone();
-        // A fill after this point would invalidate the very read that caused it.
-        let rows = reads.iter().flat_map(|step| &step.keys).filter(|key| key.map.loads_rows());
-        let rows: Vec<_> = rows.map(Into::into).collect();
-        cache.read(&rows, &[]).await;
-        // All in one write, so that no invalidation comes between them and overtakes the reply.
-        if let Some(own) = &mut self.own {
-            let caching = self.caching.as_deref();
-            for command in earlier.iter().flat_map(|step| [caching, Some(&step.command)]).flatten()
-            {
-                own.send(command.args().bytes(), Expect::MUTED);
-            }
-            caching.inspect(|command| own.send(command.args().bytes(), Expect::MUTED));
-        }
-        let _ = self.ask_own(last.command.args().bytes()).await?;
-        for step in reads {
-            let args = step.command.args();
-            for (key, position) in step.keys.iter().zip(step.op.key_positions(args.len())) {
-                cache.track(key, &args[position]);
-            }
         }
         Ok(())
     }
@@ -277,29 +247,5 @@ impl Client {
         own.send(args.bytes(), Expect::Confirmations(confirmations.max(1)));
         self.pinned = true;
         self.drain_own().await
-    }
-
-    /// A replica's stream is not RESP, so from here on Redis's bytes are passed along unread.
-    async fn tunnel(&mut self, args: Args<'_>) -> Result<(), Hangup> {
-        use tokio::io::{AsyncReadExt, AsyncWriteExt};
-        self.drain_own().await?;
-        if let Err(error) = self.open_own().await {
-            self.refuse(&error.unsent());
-            return Ok(());
-        }
-        let mut own = self.own.take().ok_or(Hangup)?;
-        let Self { wire, shared, .. } = self;
-        let relay = async {
-            std::future::poll_fn(|cx| wire.poll_flush(cx)).await?;
-            own.wire.stream.write_all(args.bytes()).await?;
-            // Nothing goes the other way: if Redis refused, it would run as commands, unchecked.
-            let (mut from_client, mut to_client) = tokio::io::split(&mut wire.stream);
-            tokio::select! {
-                copied = tokio::io::copy(&mut own.wire.stream, &mut to_client) => copied.map(drop),
-                () = async { while let Ok(1..) = from_client.read(&mut [0; 512]).await {} } => Ok(()),
-            }
-        };
-        let _: Option<std::io::Result<()>> = shared.stop.run_until_cancelled(relay).await;
-        Err(Hangup)
     }
 }

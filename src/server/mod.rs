@@ -16,6 +16,8 @@ mod session;
 mod split;
 mod startup;
 mod status;
+mod tracking;
+mod tunnel;
 mod wait;
 mod wire;
 

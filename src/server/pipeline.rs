@@ -10,7 +10,7 @@ use super::mapped::Context;
 use super::requests::Requests;
 use super::run::{Leave, Run};
 use crate::redis::{Link, RedisError};
-use crate::resp::{Limits, Protocol};
+use crate::resp::Limits;
 
 /// The window aims at replies of this size, since a shared connection cannot leave them unread.
 const WINDOW_BYTES: usize = 4 * 1024 * 1024;
@@ -149,9 +149,5 @@ impl Client {
             None => Box::pin(self.shared.lanes.get(&self.login)).await?,
         };
         Ok(self.lane.insert(lane))
-    }
-
-    pub(super) fn speaks_resp2(&self) -> bool {
-        self.login.protocol == Protocol::Resp2
     }
 }

@@ -1,38 +1,25 @@
 //! MULTI and WATCH. Mapped commands are queued here and become one Postgres transaction; the others
 //! are queued in Redis, on the client's own connection.
 
+mod exec;
+mod watch;
+
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use bytes::Bytes;
-
+pub use self::watch::Watches;
 use super::client::{Client, Hangup};
 use super::mapped::{Context, wrong_arity};
 use super::own::{Expect, Handling, Own};
 use super::split::{Join, NOT_ATOMIC, Split};
 use crate::mapping::schema::Schema;
-use crate::mapping::unit::{Reach, Step, Unit};
+use crate::mapping::unit::{Reach, Step};
 use crate::redis::commands::{CommandInfo, Role};
 use crate::redis::{Login, RedisError};
-use crate::resp::{self, Args, Command, Writer, elements, parse_integer};
+use crate::resp::{self, Args, Command, Writer, parse_integer};
 
-const ABORTED: &str = "EXECABORT Transaction discarded because of previous errors.";
-const MAX_WATCHED: usize = 1_000_000;
 /// What a queued command costs beyond its bytes.
 const QUEUED_OVERHEAD: usize = 200;
-
-#[derive(Default)]
-pub struct Watches {
-    /// Each mapped key, and the version of its row. `None` if that could not be read.
-    rows: Vec<(Bytes, Option<u32>)>,
-    on_redis: bool,
-}
-
-impl Watches {
-    pub fn is_empty(&self) -> bool {
-        self.rows.is_empty() && !self.on_redis
-    }
-}
 
 pub struct Multi {
     pub schema: Arc<Schema>,
@@ -146,46 +133,6 @@ impl Client {
         self.reply(|writer| writer.ok());
     }
 
-    async fn watch(
-        &mut self,
-        context: &Context,
-        info: &CommandInfo,
-        args: Args<'_>,
-    ) -> Result<(), Hangup> {
-        let (mut plain, mut keys) = (vec![&args[0]], Vec::new());
-        for name in args.iter().skip(1) {
-            match if context.maps_apply { context.key(name) } else { Ok(None) } {
-                Ok(Some(key)) => keys.push(key),
-                Ok(None) => plain.push(name),
-                Err(error) => return self.conclude(|writer| writer.error(&error)),
-            }
-        }
-        if !keys.is_empty() {
-            if let Err(denial) = context.authorise(info, args) {
-                return self.conclude(|writer| writer.error(&denial));
-            }
-            if self.watches.rows.len() + keys.len() > MAX_WATCHED {
-                return self.conclude(|writer| writer.error("ERR too many watched keys"));
-            }
-            self.drain_own().await?;
-            let loaded = self.shared.cache.load(keys.clone()).await;
-            let version = |nth: usize| loaded.as_ref().ok().map(|rows| rows[nth].version);
-            self.watches
-                .rows
-                .extend(keys.into_iter().enumerate().map(|(nth, key)| (key.name, version(nth))));
-            if let Err(failure) = loaded {
-                return self.conclude(|writer| writer.error(&failure.0));
-            }
-        }
-        if plain.len() == 1 {
-            return self.conclude(|writer| writer.ok());
-        }
-        self.forward_own(Command::new(&plain).args(), false).await;
-        self.watches.on_redis = true;
-        self.pinned |= self.own.is_some();
-        Ok(())
-    }
-
     /// `info` is `None` for a command that Redis is not known to have.
     pub(super) async fn queue_plain(&mut self, info: Option<&CommandInfo>, args: Args<'_>) {
         use Role::*;
@@ -297,136 +244,5 @@ impl Client {
                 muted(),
             );
         }
-    }
-
-    async fn exec(
-        &mut self,
-        context: &Context,
-        mut multi: Multi,
-        args: Args<'_>,
-    ) -> Result<(), Hangup> {
-        // Redis must rule on its own watches, and a watch that it never got has failed.
-        let watch_lost = self.watches.on_redis && self.own.is_none();
-        if let Some(own) = self.own.as_mut().filter(|_| self.watches.on_redis) {
-            multi.begin_on(own);
-        }
-        let all_plain = multi.order.iter().all(|queued| matches!(queued, Queued::Plain))
-            && self.watches.rows.is_empty();
-        if all_plain && multi.on_redis && !multi.aborted {
-            self.watches = Watches::default();
-            self.forward_own(args, false).await;
-            return Ok(());
-        }
-        self.drain_own().await?;
-        if multi.aborted || multi.on_redis && self.own.as_ref().is_none_or(|own| own.queue_failed) {
-            self.abandon(multi.on_redis);
-            return self.conclude(|writer| writer.error(ABORTED));
-        }
-        let unit = match self.unit(context, &mut multi) {
-            Ok(Some(unit)) if !watch_lost => unit,
-            refused => {
-                self.abandon(multi.on_redis);
-                return self.conclude(|writer| match refused {
-                    Ok(_) => writer.nil_array(),
-                    Err(denial) => writer.error(&denial),
-                });
-            }
-        };
-        // The side that can still call the whole transaction off goes first.
-        let rows_first = multi.writes_plain
-            && (!unit.watched.is_empty() || multi.writes_rows && !self.watches.on_redis);
-        let (mut unit, mut mapped, mut plain) = (Some(unit), Vec::new(), Bytes::new());
-        if rows_first {
-            mapped = self.run_unit(context, unit.take()).await;
-            if elements(&mapped).is_none() {
-                self.abandon(multi.on_redis);
-                return self.conclude(|writer| writer.raw(&mapped));
-            }
-        }
-        self.watches = Watches::default();
-        if multi.on_redis {
-            plain = match self.ask_own(args.bytes()).await? {
-                Ok(reply) if elements(&reply).is_some() => reply,
-                _ if rows_first && multi.writes_rows => {
-                    return self.conclude(|writer| {
-                        writer
-                            .error("ERR the rows were written, but Redis did not confirm the rest")
-                    });
-                }
-                Ok(reply) => return self.conclude(|writer| writer.raw(&reply)),
-                Err(error) => return self.conclude(|writer| writer.error(&error.lost())),
-            };
-        }
-        if let Some(unit) = unit {
-            self.track(&unit).await?;
-            mapped = self.run_unit(context, Some(unit)).await;
-        }
-        let reply = self.join(&multi, &mapped, &plain).await;
-        self.conclude(|writer| writer.raw(&reply))
-    }
-
-    /// `None` if a watch is known to have failed.
-    fn unit(&self, context: &Context, multi: &mut Multi) -> Result<Option<Unit>, String> {
-        // The user's rules may have changed while the transaction was open.
-        for step in &multi.steps {
-            context.authorise_as(&step.command.args().iter().collect::<Vec<_>>())?;
-        }
-        let watched =
-            self.watches.rows.iter().map(|(name, version)| multi.schema.key(name).zip(*version));
-        let steps = std::mem::take(&mut multi.steps);
-        Ok(watched.collect::<Option<_>>().map(|watched| Unit { steps, watched, is_multi: true }))
-    }
-
-    async fn run_unit(&self, context: &Context, unit: Option<Unit>) -> Vec<u8> {
-        match unit.filter(|unit| unit.keys().next().is_some()) {
-            Some(unit) => {
-                self.shared.cache.execute(context.schema.clone(), unit, self.login.protocol).await
-            }
-            None => b"*0\r\n".to_vec(),
-        }
-    }
-
-    async fn join(&mut self, multi: &Multi, mapped: &[u8], plain: &[u8]) -> Vec<u8> {
-        // Once Redis has written, a failure of the mapped part is only that of its commands.
-        let failed_alone = mapped.starts_with(b"-") && multi.writes_plain;
-        let Some(rows) = elements(mapped).or_else(|| failed_alone.then(Vec::new)) else {
-            self.note_plain_replies(multi, plain).await;
-            return mapped.to_vec();
-        };
-        let mut rows = rows.into_iter().chain(std::iter::repeat(mapped));
-        let mut keys = self.note_plain_replies(multi, plain).await.into_iter();
-        let mut reply = Vec::new();
-        let mut out = Writer::new(&mut reply, self.login.protocol);
-        out.array(multi.order.len());
-        for queued in &multi.order {
-            match queued {
-                Queued::Plain | Queued::Noted(..) => out.raw(&keys.next().unwrap_or_default()),
-                Queued::Mapped => out.raw(rows.next().unwrap_or_default()),
-                Queued::Both(join) => join.write(
-                    rows.next().unwrap_or_default(),
-                    &keys.next().unwrap_or_default(),
-                    &mut out,
-                ),
-            }
-        }
-        reply
-    }
-
-    /// Takes note of what Redis did, and returns its replies as the client may see them.
-    async fn note_plain_replies(&mut self, multi: &Multi, plain: &[u8]) -> Vec<Vec<u8>> {
-        let sent = multi.order.iter().filter(|queued| !matches!(queued, Queued::Mapped));
-        let mut replies = Vec::new();
-        for (queued, reply) in sent.zip(elements(plain).unwrap_or_default()) {
-            let mut polished = Vec::new();
-            match queued {
-                Queued::Noted(role, command) => {
-                    self.take_note(*role, command.args(), reply).await;
-                    self.polish(*role, reply, true, &mut polished).await;
-                }
-                _ => polished.extend_from_slice(reply),
-            }
-            replies.push(polished);
-        }
-        replies
     }
 }

@@ -1,0 +1,65 @@
+//! WATCH. A mapped key's watch is the version of its row; Redis keeps the others.
+
+use bytes::Bytes;
+
+use crate::redis::commands::CommandInfo;
+use crate::resp::{Args, Command};
+use crate::server::client::{Client, Hangup};
+use crate::server::mapped::Context;
+
+const MAX_WATCHED: usize = 1_000_000;
+
+#[derive(Default)]
+pub struct Watches {
+    /// Each mapped key, and the version of its row. `None` if that could not be read.
+    pub(super) rows: Vec<(Bytes, Option<u32>)>,
+    pub(super) on_redis: bool,
+}
+
+impl Watches {
+    pub fn is_empty(&self) -> bool {
+        self.rows.is_empty() && !self.on_redis
+    }
+}
+
+impl Client {
+    pub(super) async fn watch(
+        &mut self,
+        context: &Context,
+        info: &CommandInfo,
+        args: Args<'_>,
+    ) -> Result<(), Hangup> {
+        let (mut plain, mut keys) = (vec![&args[0]], Vec::new());
+        for name in args.iter().skip(1) {
+            match if context.maps_apply { context.key(name) } else { Ok(None) } {
+                Ok(Some(key)) => keys.push(key),
+                Ok(None) => plain.push(name),
+                Err(error) => return self.conclude(|writer| writer.error(&error)),
+            }
+        }
+        if !keys.is_empty() {
+            if let Err(denial) = context.authorise(info, args) {
+                return self.conclude(|writer| writer.error(&denial));
+            }
+            if self.watches.rows.len() + keys.len() > MAX_WATCHED {
+                return self.conclude(|writer| writer.error("ERR too many watched keys"));
+            }
+            self.drain_own().await?;
+            let loaded = self.shared.cache.load(keys.clone()).await;
+            let version = |nth: usize| loaded.as_ref().ok().map(|rows| rows[nth].version);
+            self.watches
+                .rows
+                .extend(keys.into_iter().enumerate().map(|(nth, key)| (key.name, version(nth))));
+            if let Err(failure) = loaded {
+                return self.conclude(|writer| writer.error(&failure.0));
+            }
+        }
+        if plain.len() == 1 {
+            return self.conclude(|writer| writer.ok());
+        }
+        self.forward_own(Command::new(&plain).args(), false).await;
+        self.watches.on_redis = true;
+        self.pinned |= self.own.is_some();
+        Ok(())
+    }
+}
