@@ -31,6 +31,8 @@ snapshot        mget_never_mixes_a_copy_with_a_later_load
 visibility      a_commit_that_waits_for_a_standby_is_applied_once_it_shows
 staleness       a_frozen_follower_cannot_stretch_the_bound
 redis-identity  a_redis_restored_from_an_old_snapshot_is_not_believed
+epoch           a_fill_in_flight_does_not_survive_a_purge
+fresh-start     a_proxy_that_starts_beside_a_lagging_follower_shows_every_earlier_commit
 barrier         a_late_invalidation_does_not_let_memory_answer
 placeholder     a_copy_that_was_replaced_on_its_way_is_not_kept_in_memory
 writer-wait     a_writer_outlasts_the_read_leases

@@ -14,7 +14,7 @@ pub fn script(source: String) -> String {
     if !cfg!(feature = "sabotage") {
         return source;
     }
-    const EDITS: [(&str, &str, &str); 10] = [
+    const EDITS: [(&str, &str, &str); 11] = [
         (
             "intent",
             "local guards = read_guards()\nfor i, key in ipairs(keys) do\n  local others = intents_of",
@@ -36,6 +36,7 @@ pub fn script(source: String) -> String {
         ("shared-load", "sub(guard, 1, 1) == 'r'", "false"),
         ("aside-suspects", "if record.open > 0 and record.open_until > at", "if false"),
         ("aside-cap", "now + life, latest_deadline(record))", "now + life, NEVER)"),
+        ("epoch", "call('HGET', TRUST, 'epoch') == epoch", "true"),
         ("aside-doubt", "latest_deadline(record) < NEVER", "false"),
     ];
     let edits = EDITS.iter().filter(|(rule, ..)| !holds(rule));

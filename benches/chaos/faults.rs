@@ -119,7 +119,9 @@ pub async fn inflict(fault: Fault, world: &World, round: &Round, mut rng: Rng) {
         round.conditions.lock().outages.push((node, span));
     }
     if fault == Reorder {
-        round.conditions.lock().outages.extend((0..NODES).map(|node| (node, span)));
+        // Only `invalidate` is held on the witness, and the follower has a connection of its own.
+        let held = (0..NODES).filter(|&other| other != node);
+        round.conditions.lock().outages.extend(held.map(|node| (node, span)));
     }
     round.faults.lock().push((fault, node, span));
 }

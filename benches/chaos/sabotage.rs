@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use crate::campaign::Campaign;
 use crate::faults::Fault::{
-    self, Delay, FreezeFollower, Reorder, RestoreRedis, Stall, StallCommits,
+    self, Delay, FreezeFollower, Kill, Reorder, RestoreRedis, Stall, StallCommits,
 };
 use crate::faults::Server::{Postgres, Redis};
 use crate::workload::{ALIASED, Plan, SqlWriter, Write};
@@ -83,7 +83,7 @@ const fn leased(name: &'static str) -> Rule {
 }
 
 /// `shared-load` is not here: without it, loads are repeated but no reply is wrong.
-pub const RULES: [Rule; 15] = [
+pub const RULES: [Rule; 16] = [
     Rule { faults: &[Stall(Redis), Reorder], aim: evicting, ..race("intent") },
     Rule { faults: &[Reorder], aim: overlapping, ..race("overlap") },
     race("writer-cas"),
@@ -100,6 +100,12 @@ pub const RULES: [Rule; 15] = [
         aim: |plan| sql_only(plan, false),
         max_staleness: Duration::from_secs(1),
         ..race("staleness")
+    },
+    Rule {
+        faults: &[FreezeFollower, Kill],
+        aim: |plan| sql_only(plan, false),
+        max_staleness: Duration::from_secs(2),
+        ..race("fresh-start")
     },
     Rule {
         faults: &[RestoreRedis],

@@ -175,3 +175,17 @@ async fn mget_never_mixes_a_copy_with_a_later_load() {
         assert!(names == ["new", "new"] || names == ["ada", "old"], "a torn read: {names:?}");
     }
 }
+
+#[tokio::test]
+async fn a_fill_in_flight_does_not_survive_a_purge() {
+    let pair = Pair::start("wal").await;
+    let fill = pair.a.redis.hold_script("fill");
+    let mut reader = pair.a.send("GET name:1").await;
+    fill.reached().await;
+    pair.stack.sql.execute("TRUNCATE users").await;
+    crate::pair::catch_up(&pair.b).await;
+    pair.b.wait_until_trusted().await;
+    fill.release();
+    assert_eq!(reader.read().await, "ada");
+    pair.b.call("GET name:1").await.assert_nil();
+}

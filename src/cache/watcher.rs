@@ -171,7 +171,8 @@ impl Watcher {
         // A leased read may be one lease behind on top of this.
         let bound = config.changes.max_staleness.min(record.max_staleness);
         let left = bound.saturating_sub(config.local_cache.read_lease).saturating_sub(record.lag());
-        Some(record.asked + if record.as_of_us >= *seen_at { left } else { Duration::ZERO })
+        let shows_start = record.as_of_us >= *seen_at || !sabotage::holds("fresh-start");
+        Some(record.asked + if shows_start { left } else { Duration::ZERO })
     }
 
     fn replace_epoch(&self, epoch: Option<Arc<Epoch>>) {
