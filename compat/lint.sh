@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Lints the compatibility tests and the fuzz targets, which the default build leaves out.
+# Lints the compatibility tests, which the default build leaves out, and checks the fuzz targets' format.
 set -euo pipefail
 source scripts/tools.sh
 source compat/tools.sh

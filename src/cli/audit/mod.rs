@@ -24,6 +24,8 @@ use crate::resp::Frame;
 
 /// Keys in one SELECT and one burst of Redis calls.
 const MAX_BATCH: usize = 200;
+/// A page of a scan counts toward the rate as at least this many keys.
+const PAGE_COST: usize = 20;
 /// Suspects hold values, so they are settled before they take much memory.
 const MAX_SUSPECTS: usize = 10_000;
 
@@ -166,6 +168,8 @@ impl Walk<'_> {
         };
         let sampled = names.filter(|_| fastrand::f64() < self.args.sample);
         let keys: Vec<_> = sampled.filter_map(audited).collect();
+        // Or a walk among few mapped keys would scan Redis as fast as it answers.
+        self.pace(PAGE_COST.saturating_sub(keys.len())).await;
         for batch in keys.chunks(MAX_BATCH.min(self.args.rate as usize)) {
             self.pace(batch.len()).await;
             let observations = self.auditor.observe(batch).await?;

@@ -13,6 +13,7 @@ use crate::redis::{Link, RedisError};
 use crate::resp::ReplyScanner;
 
 const ASKING: &[u8] = b"*1\r\n$6\r\nASKING\r\n";
+const CLUSTER_DOWN: &str = "ERR Redis: the Cluster is down";
 const LONGEST_PAUSE: Duration = Duration::from_millis(20);
 
 /// Commands that must reach one node together. The last one's reply is the one that counts.
@@ -63,7 +64,7 @@ impl Sent {
             let len = ReplyScanner::default().scan(&replies).ok().flatten();
             let reply = replies.split_to(len.unwrap_or(replies.len()));
             if reply.starts_with(b"-CLUSTERDOWN") {
-                return Answer::Final(error("ERR Redis: the Cluster is down"));
+                return Answer::Final(error(CLUSTER_DOWN));
             }
             match Redirect::parse(&reply) {
                 Some(redirect) => return Answer::Redirected(redirect, reply),
@@ -134,9 +135,13 @@ impl Pool {
                     // While a slot arrives, its migration may well end before a probe could ask.
                     let is_arriving = asking && matches!(next, Redirect::Later);
                     if let Some(probe) = errand.probe.filter(|_| !is_arriving)
-                        && let Answer::Final(_) = self.send(&link, asking, &[probe]).answer().await
+                        && let Answer::Final(probed) =
+                            self.send(&link, asking, &[probe]).answer().await
                     {
-                        return (reply, link.ok());
+                        // A probe that failed shows nothing, and a client must not follow the redirect.
+                        let is_lost = link.as_ref().is_ok_and(|link| link.is_closed());
+                        let failed = is_lost || probed == error(CLUSTER_DOWN);
+                        return (if failed { probed } else { reply }, link.ok());
                     }
                     redirect = Some(next);
                 }
