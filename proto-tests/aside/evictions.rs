@@ -116,3 +116,16 @@ async fn a_huge_change_leaves_a_bounded_ledger_that_still_covers_every_key() {
     set(&proxy, "page:5000", "old").await;
     assert!((1..=LONG_MS).contains(&life_ms(&stack, "page:5000").await));
 }
+
+#[tokio::test]
+async fn a_plain_set_evicts_a_key_that_ignores_other_columns() {
+    let stack = Stack::start(USERS).await;
+    let map =
+        "[[map]]\nkey = 'page:<id>'\ntable = 'users'\nmode = 'aside'\nignore_columns = ['visits']";
+    let config = stack.proxy(&format!("{map}\n{USER_MAPS}")).set("changes.source", "proxy-only");
+    let proxy = config.start().await;
+    fill(&proxy, "page:1", "ada").await;
+    assert_copy(&stack, "page:1", Some("ada")).await;
+    assert_eq!(proxy.call("SET name:1 new").await, "OK");
+    assert_copy(&stack, "page:1", None).await;
+}

@@ -143,3 +143,14 @@ async fn clients_past_the_limit_are_told_so() {
     clients.pop();
     eventually("a free place", async || admit().await.is_some()).await;
 }
+
+#[tokio::test]
+async fn a_write_behind_a_transaction_and_large_replies_runs_once() {
+    let stack = Stack::start(USERS).await;
+    let config = stack.proxy(USER_MAPS).set("limits.max_reply_buffer", "64KiB");
+    let proxy = config.start().await;
+    let mut client = proxy.client().await;
+    assert_eq!(client.call(&format!("SET large {}", "x".repeat(50_000))).await, "OK");
+    let commands = ["MULTI", "EXEC", "GET large", "GET large", "GET large", "INCR count"];
+    assert_eq!(client.pipeline(&commands).await[5], 1);
+}

@@ -36,8 +36,12 @@ struct State {
 }
 
 impl Tracking {
+    pub(super) fn is_in_use(&self) -> bool {
+        self.in_use.load(SeqCst)
+    }
+
     pub(super) fn dropped(&self, name: &[u8]) {
-        if self.in_use.load(SeqCst) {
+        if self.is_in_use() {
             let mut state = self.state.lock();
             if let Some(spellings) = state.spellings.remove(name) {
                 state.count -= spellings.len();

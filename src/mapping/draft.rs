@@ -104,8 +104,8 @@ impl<'a> Draft<'a> {
         {
             return false;
         }
-        for slot in &mut self.slots {
-            slot.row = Some(vec![None; slot.lookup.relation.fields.len()]);
+        for slot in 0..self.slots.len() {
+            self.slots[slot].row = Some(self.key_as_row(slot));
         }
         run_commands(self);
         let succeeded = self.changed.len() == self.slots.len() && !self.side_effects_pending;

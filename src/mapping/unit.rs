@@ -57,14 +57,8 @@ impl Map {
 }
 
 impl Step {
-    /// Whether it replaces values, and neither its reply nor its effect depends on the old ones.
     pub fn is_blind(&self) -> bool {
-        let args = self.command.args();
-        let sets_life = || args.len() == 5 && (args.is(3, "ex") || args.is(3, "px"));
-        match self.op.name {
-            "set" => args.len() == 3 || sets_life(),
-            name => matches!(name, "mset" | "setex" | "psetex"),
-        }
+        self.op.is_blind(self.command.args())
     }
 
     pub fn reach(&self) -> Reach {

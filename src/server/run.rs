@@ -7,7 +7,7 @@ use super::mapped::{Context, Fast};
 use super::requests::Requests;
 use crate::cache::scripts::MAX_KEYS;
 use crate::cache::{Failure, Read, Wanted, unix_millis};
-use crate::mapping::ops::{Keys, Op, Value};
+use crate::mapping::ops::{Keys, Kind, Op, Value};
 use crate::mapping::unit::{Step, Unit};
 use crate::redis::commands::{CommandInfo, Role};
 use crate::resp::{Args, ReplyScanner, Writer};
@@ -27,7 +27,7 @@ pub struct Run<'a> {
     pub groups: Vec<Range<usize>>,
     pub forwards: usize,
     pub writes: Vec<Unit>,
-    /// All GETEX, or all stores, and each of other keys.
+    /// All GETEX or all stores, each of other keys of one map.
     pub asides: Vec<Step>,
     /// A pipeline mostly repeats one command.
     last_command: Option<(&'a [u8], &'a CommandInfo)>,
@@ -74,13 +74,15 @@ impl<'a> Run<'a> {
             let Some(info) = run.find(args) else { break };
             let may_read = forwarded_writes == 0 && run.writes.is_empty();
             match context.classify(info, args, &mut run.wanted) {
-                Fast::Aside(op) if run.may_take_aside(op) => {
+                Fast::Aside(op) if run.may_take_aside(op, args) => {
                     let step = run.step(op, args);
                     run.asides.push(step);
                 }
                 _ if !run.asides.is_empty() => break,
                 Fast::Forward { writes }
-                    if leave.forwards && run.writes.is_empty() && (!writes || known == 0) =>
+                    if leave.forwards
+                        && run.writes.is_empty()
+                        && (!writes || run.forwards == run.parts.len()) =>
                 {
                     run.forwards += 1;
                     forwarded_writes += usize::from(writes);
@@ -158,14 +160,21 @@ impl<'a> Run<'a> {
         Step { op, command: args.to_command(), keys }
     }
 
-    fn may_take_aside(&self, op: &Op) -> bool {
+    fn may_take_aside(&self, op: &Op, args: Args) -> bool {
         let keys = || self.asides.iter().flat_map(|step| &step.keys);
         let is_new = |wanted: &Wanted| keys().all(|key| key.name != *wanted.name);
-        self.asides.first().map_or(self.len() == 0, |first| {
-            first.op.kind == op.kind
-                && keys().count() + self.wanted.len() <= MAX_READS
-                && self.wanted.iter().all(is_new)
-        })
+        let Some(first) = self.asides.first() else { return self.len() == 0 };
+        // Commands that go together also fail together, and a deadline in the past deletes.
+        let is_simple = |op: &Op, args: Args| match op.kind {
+            Kind::Write => op.is_blind(args),
+            _ => !args.is(2, "exat") && !args.is(2, "pxat"),
+        };
+        let alike = first.op.kind == op.kind
+            && is_simple(first.op, first.command.args())
+            && is_simple(op, args);
+        alike
+            && keys().count() + self.wanted.len() <= MAX_READS
+            && self.wanted.iter().all(|key| Arc::ptr_eq(key.map, &first.keys[0].map) && is_new(key))
     }
 
     /// Whether one script can take the keys from `known` on as well.

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tokio::sync::oneshot::Sender;
 
-use super::{Answer, Answers, Ask};
+use super::{Answer, Answers};
 use crate::cache::copies::{self, Filling, Token};
 use crate::cache::epoch::Epoch;
 use crate::cache::local::Stamp;
@@ -76,26 +76,43 @@ impl Part {
 
 type Reader = (SmallVec<[Part; 1]>, Sender<Answers>);
 
-/// Every reader arrived before the SELECT is sent, so all may share it.
-#[derive(Default)]
-pub struct Load {
-    /// The fingerprint of its one map, so that a locked table holds up only its own readers. `None`
-    /// for the keys of one reader that needs them from one instant.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Kind {
+    /// The fingerprint of a load's one map, so that a locked table holds up only its own readers.
+    /// `None` for a load that is not shared.
     map: Option<u64>,
+    atomic: bool,
+    from_standby: bool,
+}
+
+impl Kind {
+    pub fn new(key: &Key, atomic: bool, from_standby: bool) -> Self {
+        // A pending write that this proxy cannot decode must fail only the readers of its key.
+        let map = (!atomic && !key.map.writes_behind()).then_some(key.map.fingerprint);
+        Self { map, atomic, from_standby }
+    }
+}
+
+/// Every reader arrived before the SELECT is sent, so all may share it.
+pub struct Load {
+    kind: Kind,
     keys: IndexMap<Key, Option<Token>, RandomState>,
     readers: Vec<Reader>,
-    from_primary: bool,
 }
 
 impl Load {
-    /// The position of the load for a reader of `key`.
-    pub fn choose(loads: &mut Vec<Self>, ask: &Ask, key: &Key) -> usize {
-        let map = (!ask.atomic).then_some(key.map.fingerprint);
-        let shared = map.and_then(|_| loads.iter().position(|load| load.map == map));
-        shared.unwrap_or_else(|| {
-            loads.push(Self { map, ..Self::default() });
-            loads.len() - 1
-        })
+    /// The position of the load for a reader.
+    pub fn choose(loads: &mut Vec<Self>, kind: Kind) -> usize {
+        kind.map.and_then(|_| loads.iter().position(|load| load.kind == kind)).unwrap_or_else(
+            || {
+                loads.push(Self { kind, keys: IndexMap::default(), readers: Vec::new() });
+                loads.len() - 1
+            },
+        )
+    }
+
+    pub fn is_open_to(&self, kind: Kind) -> bool {
+        self.kind == kind && kind.map.is_some()
     }
 
     pub fn add(&mut self, key: &Key, token: Option<Token>) -> Part {
@@ -103,28 +120,26 @@ impl Load {
         let (place, stats) = (known.index(), &key.map.stats);
         let held = known.or_default();
         match (token, &*held) {
-            (Some(_), _) => stats.loads.add(1),
-            (None, Some(_)) => stats.redis_hits.add(1),
+            (_, Some(_)) => stats.redis_hits.add(1),
+            (Some(_), None) => stats.loads.add(1),
             (None, None) => stats.bypasses.add(1),
         }
         *held = held.or(token);
         Part::Loaded(place)
     }
 
-    pub fn add_reader(
-        &mut self,
-        parts: SmallVec<[Part; 1]>,
-        sender: Sender<Answers>,
-        from_primary: bool,
-    ) {
+    pub fn add_reader(&mut self, parts: SmallVec<[Part; 1]>, sender: Sender<Answers>) {
         self.readers.push((parts, sender));
-        self.from_primary |= from_primary;
     }
 
     /// Notes its tokens at once, so that the next wave finds them.
     pub fn run(self, cache: Arc<Cache>, terms: Terms) -> impl Future<Output = ()> {
-        let mut tokens: Vec<_> = self.keys.values().flatten().copied().collect();
-        tokens.dedup();
+        let mut tokens = Vec::new();
+        for token in self.keys.values().flatten() {
+            if !tokens.contains(token) {
+                tokens.push(*token);
+            }
+        }
         cache.fetcher.tokens.0.lock().extend(&tokens);
         async move {
             self.load_and_answer(&cache, &terms).await;
@@ -133,19 +148,17 @@ impl Load {
     }
 
     async fn load_and_answer(mut self, cache: &Cache, terms: &Terms) {
-        let standby = cache.standby_loader.as_ref().filter(|loader| {
-            !self.from_primary
-                && loader.may_use_standby()
-                && self.keys.values().all(Option::is_some)
-        });
+        let standby = cache.standby_loader.as_ref().filter(|_| self.kind.from_standby);
         let (loader, keys) = (standby.unwrap_or(&cache.loader), self.keys.keys().cloned());
-        let loaded = cache.load_current(loader, keys.collect(), self.map.is_none()).await;
+        let loaded = cache.load_current(loader, keys.collect(), self.kind.atomic).await;
         let entries = loaded.map(|rows| self.entries(rows, terms.asked));
         let mut readers = std::mem::take(&mut self.readers);
         let fill = self.fill(terms, entries.as_deref().ok());
 
-        // Only a standby or a read lease makes an answer depend on whether it was stored.
-        let is_final = standby.is_none() && cache.config().local_cache.read_lease.is_zero();
+        // Only with these does an answer depend on whether it was stored, or on when.
+        let is_final = standby.is_none()
+            && cache.config().local_cache.read_lease.is_zero()
+            && !cache.tracking.is_in_use();
         if is_final && readers.len() >= CROWD {
             let answering = async { answer(readers, &entries) };
             tokio::join!(biased; fill, answering);

@@ -8,11 +8,12 @@ use indexmap::IndexSet;
 use smallvec::SmallVec;
 use tokio::sync::oneshot::Sender;
 
-use super::load::{Load, Part, Terms};
+use super::load::{Kind, Load, Part, Terms};
 use super::{Answer, Answers, Ask};
 use crate::batch::StagedWork;
 use crate::cache::copies::{self, Acquired, Token};
 use crate::cache::epoch::Epoch;
+use crate::cache::loader::Loader;
 use crate::cache::scripts::MAX_KEYS;
 use crate::cache::{Cache, Entry};
 use crate::mapping::map::Key;
@@ -23,6 +24,8 @@ pub(super) struct Waves(pub Weak<Cache>);
 enum Found {
     Copy(Arc<Entry>),
     Granted(Token),
+    /// The load at this position has the token.
+    Taken(usize),
     Loading(Token),
     /// It must be read from Postgres, and not stored.
     Nothing,
@@ -103,31 +106,44 @@ impl Wave {
     /// Answers a reader now, or adds it to a load.
     fn answer(&mut self, ask: &Ask, places: &[usize], sender: Sender<Answers>) {
         let needs_snapshot = ask.atomic && !self.has_from_one_instant(places);
+        let may_store = |&place: &usize| match self.found[place] {
+            Found::Granted(_) => true,
+            Found::Nothing => false,
+            Found::Copy(_) | Found::Taken(_) | Found::Loading(_) => !needs_snapshot,
+        };
+        let from_standby = !ask.from_primary
+            && self.cache.standby_loader.as_ref().is_some_and(Loader::may_use_standby)
+            && places.iter().all(may_store);
         let (mut load, mut parts) = (None, SmallVec::<[Part; 1]>::new());
         for &place in places {
             let key = &self.keys[place];
+            let kind = Kind::new(key, ask.atomic, from_standby);
             let token = match self.found[place] {
-                Found::Copy(ref entry) if !needs_snapshot => {
+                Found::Granted(token) => Some(token),
+                Found::Nothing => None,
+                _ if needs_snapshot => None,
+                Found::Loading(token) if ask.impatient && !self.own_tokens.contains(&token) => {
+                    Some(token)
+                }
+                Found::Taken(holder) if self.loads[holder].is_open_to(kind) => None,
+                Found::Taken(_) | Found::Loading(_) => {
+                    parts.push(Part::Known(Answer::Wait));
+                    continue;
+                }
+                Found::Copy(ref entry) => {
                     key.map.stats.redis_hits.add(1);
                     parts.push(Part::Known(Answer::Read(Ok(entry.clone()))));
                     continue;
                 }
-                Found::Copy(_) | Found::Nothing => None,
-                Found::Loading(_) if needs_snapshot => None,
-                Found::Loading(token) if !ask.impatient || self.own_tokens.contains(&token) => {
-                    parts.push(Part::Known(Answer::Wait));
-                    continue;
-                }
-                Found::Granted(token) | Found::Loading(token) => {
-                    self.found[place] = Found::Nothing;
-                    Some(token)
-                }
             };
-            let load = *load.get_or_insert_with(|| Load::choose(&mut self.loads, ask, key));
+            let load = *load.get_or_insert_with(|| Load::choose(&mut self.loads, kind));
+            if token.is_some() {
+                self.found[place] = Found::Taken(load);
+            }
             parts.push(self.loads[load].add(key, token));
         }
         match load {
-            Some(load) => self.loads[load].add_reader(parts, sender, ask.from_primary),
+            Some(load) => self.loads[load].add_reader(parts, sender),
             None => _ = sender.send(parts.into_iter().filter_map(Part::known).collect()),
         }
     }

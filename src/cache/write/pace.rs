@@ -1,5 +1,5 @@
 //! When the next batch of writes starts. A transaction costs as much as twenty rows, so under load
-//! a batch waits to grow. A lone write never waits. No I/O.
+//! a batch waits to grow. A lone client never waits. No I/O.
 
 use std::time::Duration;
 

@@ -345,7 +345,9 @@ impl<'a> Transaction<'a> {
 
     async fn roll_back(&mut self, setback: &Setback) {
         match setback {
-            Setback::Postgres(error) | Setback::Unknown(error) if error.spoils_connection() => {
+            Setback::Postgres(error) | Setback::Blind(error) | Setback::Unknown(error)
+                if error.spoils_connection() =>
+            {
                 self.session.discard();
             }
             // If this fails, the connection is closed, to the same effect.

@@ -105,6 +105,15 @@ impl Op {
         arity_fits(self.arity, argc)
     }
 
+    /// Whether it replaces values, and neither its reply nor its effect depends on the old ones.
+    pub fn is_blind(&self, args: Args) -> bool {
+        let sets_life = || args.len() == 5 && (args.is(3, "ex") || args.is(3, "px"));
+        match self.name {
+            "set" => args.len() == 3 || sets_life(),
+            name => matches!(name, "mset" | "setex" | "psetex"),
+        }
+    }
+
     pub fn key_positions(&self, argc: usize) -> StepBy<Range<usize>> {
         match self.layout {
             KeyLayout::First => (1..argc.min(2)).step_by(1),
