@@ -6,10 +6,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
+use futures_util::future::join;
 
 use super::entry::Entry;
 use super::epoch::Epoch;
+use super::links::Barriers;
+use super::local::{LocalCache, Stamp};
 use super::{Cache, Failure};
 use crate::mapping::map::{Key, Map};
 use crate::sabotage;
@@ -35,34 +38,58 @@ impl<'a> From<&'a Key> for Wanted<'a> {
 }
 
 impl Cache {
-    /// Reads the keys. Those within each of `groups` come from one instant, and so do all
-    /// mentions of one key.
+    /// Reads the keys. Those within each of `groups` come from one instant.
     pub async fn read(&self, keys: &[Wanted<'_>], groups: &[Range<usize>]) -> Vec<Read> {
         let groups = if sabotage::holds("snapshot") { groups } else { &[] };
         let arrival = Instant::now();
         let epoch = self.trust.epoch(arrival);
-        let mut hits = match &epoch {
-            Some(epoch) => from_memory(epoch, keys, arrival, !groups.is_empty()).await,
-            None => Vec::new(),
-        };
-        hits.resize(keys.len(), None);
-        let mut fetched = Vec::new().into_iter();
-        if hits.iter().any(Option::is_none) {
-            let atomic = give_up_torn_hits(keys, groups, &mut hits);
-            let missed = keys.iter().zip(&hits).filter(|(_, hit)| hit.is_none());
-            // Boxed, so that a connection's state stays small while it only hits.
-            fetched = Box::pin(self.fetch_missed(missed.map(|(key, _)| key).collect(), atomic))
-                .await
-                .into_iter();
-        }
-        let mut rest = &hits[..];
-        for alike in keys.chunk_by(|a, b| Arc::ptr_eq(a.map, b.map)) {
-            let found = rest.split_off(..alike.len()).unwrap_or_default();
-            alike[0].map.stats.local_hits.add(found.iter().flatten().count() as u64);
-        }
         let mut reads = Vec::with_capacity(keys.len());
-        reads.extend(hits.into_iter().filter_map(|hit| hit.map(Ok).or_else(|| fetched.next())));
-        reads
+        let together = !groups.is_empty();
+        let recall =
+            epoch.as_deref().and_then(|e| Recall::new(e, keys, arrival, together, &mut reads));
+        reads.resize(keys.len(), None);
+        // Hits come from an earlier instant than what is fetched.
+        let is_torn = |reads: &[Option<Read>]| {
+            groups.iter().any(|group| reads[group.clone()].iter().any(Option::is_none))
+        };
+        let mut fetched = Vec::new();
+        if let Some(recall) = recall.filter(|_| !is_torn(&reads)) {
+            // Futures are boxed, so that a connection's state stays small while it only hits.
+            match together || reads.iter().all(Option::is_some) {
+                true => recall.wait().await,
+                false => {
+                    ((), fetched) =
+                        Box::pin(join(recall.wait(), self.fetch_rest(keys, &reads, false))).await
+                }
+            }
+            recall.sift(keys, &mut reads);
+        }
+        let atomic = is_torn(&reads);
+        if atomic {
+            reads.fill(None);
+        }
+        count_local_hits(keys, &reads);
+        fetched.into_iter().for_each(|(place, read)| reads[place] = Some(read));
+        if reads.iter().any(Option::is_none) {
+            for (place, read) in Box::pin(self.fetch_rest(keys, &reads, atomic)).await {
+                reads[place] = Some(read);
+            }
+        }
+        let mut all = Vec::with_capacity(keys.len());
+        all.extend(reads.into_iter().flatten());
+        all
+    }
+
+    /// Returns each read that is lacking, with its place.
+    async fn fetch_rest(
+        &self,
+        keys: &[Wanted<'_>],
+        reads: &[Option<Read>],
+        atomic: bool,
+    ) -> Vec<(usize, Read)> {
+        let places = || (0..keys.len()).filter(|&place| reads[place].is_none());
+        let fetched = self.fetch_missed(places().map(|place| &keys[place]).collect(), atomic).await;
+        places().zip(fetched).collect()
     }
 
     pub(super) async fn fetch_once_each(
@@ -88,62 +115,66 @@ impl Cache {
     }
 }
 
-/// An entry counts if it was there before a barrier and no invalidation has come for it by the
-/// end of that barrier. All such entries were current together, when it was sent.
-async fn from_memory(
-    epoch: &Epoch,
-    keys: &[Wanted<'_>],
-    arrival: Instant,
-    together: bool,
-) -> Vec<Option<Arc<Entry>>> {
-    let Some(local) = &epoch.local else {
-        return Vec::new();
-    };
-    let barriers = epoch.links.barriers(keys.iter().map(|key| &*key.name));
-    // Judged before the entries are looked up, so that the barrier's invalidations precede them.
-    let covered = !together && barriers.cover(arrival);
-    let (stamp, mut found) = (local.stamp(), Vec::with_capacity(keys.len()));
-    {
-        let view = local.view();
-        for alike in keys.chunk_by(|a, b| Arc::ptr_eq(a.map, b.map)) {
-            let vouched = epoch.vouches_for(alike[0].map);
-            let usable = |entry: &&Arc<Entry>| vouched && entry.deadline > arrival;
-            found.extend(alike.iter().map(|key| view.get(&key.name).filter(usable).cloned()));
-        }
-    }
-    if found.iter().all(Option::is_none) {
-        return found;
-    }
-    if !covered && !barriers.pass().await {
-        epoch.end();
-    }
-    if epoch.has_ended() {
-        return Vec::new();
-    }
-    for (key, entry) in keys.iter().zip(&mut found) {
-        if !local.survived(&key.name, stamp) {
-            *entry = None;
-        }
-    }
-    found
+/// Entries found in memory. One counts if it was there before a barrier and no invalidation has
+/// come for it by the end of that barrier. All such entries were current together, when it was sent.
+struct Recall<'a> {
+    epoch: &'a Epoch,
+    local: &'a LocalCache,
+    stamp: Stamp,
+    /// `None` if a read lease covers them.
+    barriers: Option<Barriers<'a>>,
 }
 
-/// Hits come from an earlier instant than what is fetched. Where that would show, all is fetched,
-/// and this returns whether it must be from one instant.
-fn give_up_torn_hits(
-    keys: &[Wanted],
-    groups: &[Range<usize>],
-    hits: &mut [Option<Arc<Entry>>],
-) -> bool {
-    let mut torn = groups.iter().any(|group| hits[group.clone()].iter().any(Option::is_none));
-    if !torn && hits.iter().any(Option::is_some) {
-        let names =
-            |hit: bool| keys.iter().zip(&*hits).filter(move |(_, found)| found.is_some() == hit);
-        let missed: HashSet<_> = names(false).map(|(key, _)| &key.name).collect();
-        torn = names(true).any(|(key, _)| missed.contains(&key.name));
+impl<'a> Recall<'a> {
+    /// Appends what it finds to `reads`. `None` if that is nothing.
+    fn new(
+        epoch: &'a Epoch,
+        keys: &[Wanted],
+        arrival: Instant,
+        together: bool,
+        reads: &mut Vec<Option<Read>>,
+    ) -> Option<Self> {
+        let local = epoch.local.as_ref()?;
+        let barriers = epoch.links.barriers(keys.iter().map(|key| &*key.name));
+        // Judged before the entries are looked up, so that the barrier's invalidations precede them.
+        let barriers = (together || !barriers.cover(arrival)).then_some(barriers);
+        let (stamp, view) = (local.stamp(), local.view());
+        for alike in by_map(keys) {
+            let vouched = epoch.vouches_for(alike[0].map);
+            let usable = |entry: &&Arc<Entry>| vouched && entry.deadline > arrival;
+            reads.extend(
+                alike.iter().map(|key| view.get(&key.name).filter(usable).cloned().map(Ok)),
+            );
+        }
+        reads.iter().any(Option::is_some).then_some(Self { epoch, local, stamp, barriers })
     }
-    if torn {
-        hits.fill(None);
+
+    async fn wait(&self) {
+        if let Some(barriers) = &self.barriers
+            && !barriers.pass().await
+        {
+            self.epoch.end();
+        }
     }
-    torn && !groups.is_empty()
+
+    /// Goes in order, so that a later mention of a key is never the older.
+    fn sift(&self, keys: &[Wanted], reads: &mut [Option<Read>]) {
+        let has_ended = self.epoch.has_ended();
+        for (key, read) in keys.iter().zip(reads) {
+            if has_ended || !self.local.survived(&key.name, self.stamp) {
+                *read = None;
+            }
+        }
+    }
+}
+
+fn by_map<'a, 'k>(keys: &'a [Wanted<'k>]) -> impl Iterator<Item = &'a [Wanted<'k>]> {
+    keys.chunk_by(|a, b| Arc::ptr_eq(a.map, b.map))
+}
+
+fn count_local_hits(keys: &[Wanted], mut reads: &[Option<Read>]) {
+    for alike in by_map(keys) {
+        let found = reads.split_off(..alike.len()).unwrap_or_default();
+        alike[0].map.stats.local_hits.add(found.iter().flatten().count() as u64);
+    }
 }
