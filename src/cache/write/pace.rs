@@ -32,8 +32,8 @@ impl Pace {
         until.filter(|&until| until > now)
     }
 
-    /// How many rows the next batch takes, give or take. Half a large crowd can commit while the
-    /// other half is being prepared.
+    /// How many jobs the next batch takes, beside those for the same rows. Half a large crowd can
+    /// commit while the other half is being prepared.
     pub fn share(&self, waiting: usize) -> usize {
         if self.under_way == 0 && waiting >= 2 * CROWD { waiting / 2 } else { usize::MAX }
     }

@@ -180,7 +180,7 @@ impl State {
                 reserved.extend(job.rows.iter().copied().filter(|_| job.rows.len() > 1));
                 return false;
             }
-            let wanted = rows.len() < share || job.rows.iter().all(|row| rows.contains(row));
+            let wanted = room.jobs < share || job.rows.iter().all(|row| rows.contains(row));
             let taken = wanted && room.admit(job);
             rows.extend(job.rows.iter().copied().filter(|_| taken));
             taken
@@ -217,6 +217,7 @@ impl State {
 #[derive(Default)]
 struct Room {
     schema: Option<Arc<Schema>>,
+    jobs: usize,
     rows: usize,
     bytes: usize,
 }
@@ -230,7 +231,7 @@ impl Room {
         let admitted = self.schema.as_ref().is_none_or(fits);
         if admitted {
             self.schema.get_or_insert_with(|| job.schema.clone());
-            (self.rows, self.bytes) = (rows, bytes);
+            (self.jobs, self.rows, self.bytes) = (self.jobs + 1, rows, bytes);
         }
         admitted
     }
