@@ -1,7 +1,7 @@
 //! Writes that meet locks, triggers and cascades.
 
-use crate::harness::{Stack, USER_MAPS, USERS};
-use crate::pair::{lock, wait_until_blocked};
+use crate::harness::{Direction, Stack, USER_MAPS, USERS};
+use crate::pair::{Pair, lock, wait_until_blocked};
 
 #[tokio::test]
 async fn a_cascading_delete_does_not_pass_an_earlier_write() {
@@ -68,5 +68,26 @@ async fn long_pipelines_to_a_table_with_a_trigger_all_commit_in_order() {
     for client in &mut clients {
         let counts: Vec<_> = client.read_many(300).await.iter().map(|r| r.integer()).collect();
         assert_eq!(counts, (1..=300).collect::<Vec<_>>());
+    }
+}
+
+#[tokio::test]
+async fn a_write_that_finds_no_row_does_not_pass_the_write_before_it() {
+    let pair = Pair::start_with(|config| config.set("postgres.timeout", "5m")).await;
+    for (id, command) in [(8, "DEL user:8"), (9, "SET name:9 x XX")] {
+        let commit = pair.a.postgres.hold(Direction::ToServer, "COMMIT\0");
+        let mut first = pair.a.client().await;
+        first.send_all(&[&format!("SET name:1 new{id}"), command]).await;
+        commit.reached().await;
+        // If this insert got through, a reader could see it and then the old name.
+        let mut second = pair.b.send(&format!("SET name:{id} inserted")).await;
+        tokio::select! {
+            reply = second.read() => panic!("{reply:?} passed {command}"),
+            () = wait_until_blocked(&pair.stack, 1) => {}
+        }
+        commit.release();
+        assert!(first.read_many(2).await.iter().all(|reply| !reply.is_error()));
+        assert_eq!(second.read().await, "OK");
+        pair.assert_reads(&format!("name:{id}"), Some("inserted")).await;
     }
 }

@@ -61,6 +61,16 @@ impl Step {
         self.op.is_blind(self.command.args())
     }
 
+    /// Whether it never leaves a missing key missing, except by an error of its own.
+    pub fn creates_missing_key(&self) -> bool {
+        let args = self.command.args();
+        match self.op.name {
+            "set" => !(3..args.len()).any(|at| args.is(at, "xx") || args.is(at, "ifeq")),
+            "cas" | "hdel" | "hgetdel" | "setrange" => false,
+            _ => self.op.kind == Kind::Write,
+        }
+    }
+
     pub fn reach(&self) -> Reach {
         let reaches = self.keys.iter().filter_map(|key| key.map.reach(self.op).ok());
         reaches.max().unwrap_or(Reach::Nothing)

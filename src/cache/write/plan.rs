@@ -1,10 +1,10 @@
-//! Which rows a batch's commands use, and whether they can run before those are read. No I/O.
+//! Which rows a batch's commands use, and what the commands need to know of them. No I/O.
 
 use super::Job;
 use crate::cache::unix_millis;
 use crate::mapping::draft::Draft;
 use crate::mapping::map::Key;
-use crate::mapping::unit::Unit;
+use crate::mapping::unit::{Step, Unit};
 use crate::resp::Writer;
 
 /// How many of a job's units committed.
@@ -38,6 +38,23 @@ pub fn plan<'a>(draft: &mut Draft, jobs: &'a [Job]) -> Vec<Vec<Planned<'a>>> {
         steps: unit.steps.iter().map(|step| draft.expect(step)).collect(),
     };
     jobs.iter().map(|job| job.current().map(&mut plan).collect()).collect()
+}
+
+/// The slots of one job that, if their rows are missing, must stay so until the commit. Otherwise a
+/// command that finds one missing would take effect before the writes beside it or ahead of it.
+pub fn must_stay_absent(plan: &[Planned]) -> impl Iterator<Item = usize> {
+    let first = plan.first().and_then(|planned| planned.slots().next());
+    let mut follows_other_rows = false;
+    let relies = move |planned: &&Planned| {
+        let (unit, own) = (planned.unit, planned.slots().next());
+        let spans_rows = planned.slots().any(|slot| Some(slot) != own);
+        follows_other_rows |= planned.slots().any(|slot| Some(slot) != first);
+        // An insert holds the key in the unique index, and fails if another came first.
+        let inserts =
+            || unit.watched.is_empty() && unit.steps.iter().all(Step::creates_missing_key);
+        !unit.is_blind() && (spans_rows || follows_other_rows && !inserts())
+    };
+    plan.iter().filter(relies).flat_map(Planned::slots)
 }
 
 /// `None` unless the batch only replaces values, each in a row of its own.

@@ -208,15 +208,10 @@ impl<'a> Transaction<'a> {
         Ok(round.absorb(&mut self.draft, &results)?)
     }
 
-    /// A unit of several rows that finds one missing must keep it missing until the commit.
+    /// A missing row cannot be locked, so this locks out inserts into its table.
     async fn hold_absent_rows(&mut self, plans: &[Vec<Planned<'_>>]) -> Result<(), DbError> {
-        let spans_rows = |planned: &&Planned| {
-            let mut slots = planned.slots();
-            let first = slots.next();
-            slots.any(|slot| Some(slot) != first) && !planned.unit.is_blind()
-        };
         let mut absent: Vec<_> =
-            plans.iter().flatten().filter(spans_rows).flat_map(Planned::slots).collect();
+            plans.iter().flat_map(|plan| plan::must_stay_absent(plan)).collect();
         absent.retain(|&slot| {
             let slot = &self.draft.slots[slot];
             slot.row.is_none() && slot.knowledge == Knowledge::Exact && slot.lookup.relation.written
