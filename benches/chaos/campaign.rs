@@ -178,6 +178,7 @@ async fn keep_evidence(world: &World, failure: &Failure) {
         order.sort_by_key(|&index| history.operations[index].call);
         lines.extend(order.into_iter().map(|index| history.describe(index) + "\n"));
     }
+    fs::write(directory.join("report.txt"), format!("{failure}\n")).expect("target/ is writable");
     fs::write(directory.join("history.txt"), lines.concat()).expect("target/ is writable");
     for (index, node) in world.nodes.iter().enumerate() {
         let log = node.proxy.lock().await.as_ref().map(|proxy| proxy.log()).unwrap_or_default();
