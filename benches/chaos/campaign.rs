@@ -123,6 +123,7 @@ impl Totals {
             self.failed += operations().filter(|operation| has_failed(operation)).count();
             if judgement.verdict == Verdict::Undecided {
                 self.undecided += answered().count();
+                keep("undecided.txt", &transcript(history));
                 continue;
             }
             self.checked += answered().count();
@@ -169,20 +170,23 @@ impl fmt::Display for Totals {
     }
 }
 
+fn keep(name: &str, text: &str) {
+    fs::create_dir_all(EVIDENCE).expect("target/ is writable");
+    fs::write(Path::new(EVIDENCE).join(name), text).expect("target/ is writable");
+}
+
+fn transcript(history: &History) -> String {
+    let mut order: Vec<_> = (0..history.operations.len()).collect();
+    order.sort_by_key(|&index| history.operations[index].call);
+    order.into_iter().map(|index| history.describe(index) + "\n").collect()
+}
+
 async fn keep_evidence(world: &World, failure: &Failure) {
-    let directory = Path::new(EVIDENCE);
-    fs::create_dir_all(directory).expect("target/ is writable");
-    let mut lines = Vec::new();
-    if let Some(history) = &failure.history {
-        let mut order: Vec<_> = (0..history.operations.len()).collect();
-        order.sort_by_key(|&index| history.operations[index].call);
-        lines.extend(order.into_iter().map(|index| history.describe(index) + "\n"));
-    }
-    fs::write(directory.join("report.txt"), format!("{failure}\n")).expect("target/ is writable");
-    fs::write(directory.join("history.txt"), lines.concat()).expect("target/ is writable");
+    keep("report.txt", &format!("{failure}\n"));
+    keep("history.txt", &failure.history.as_ref().map(transcript).unwrap_or_default());
     for (index, node) in world.nodes.iter().enumerate() {
         let log = node.proxy.lock().await.as_ref().map(|proxy| proxy.log()).unwrap_or_default();
-        fs::write(directory.join(format!("proxy{index}.log")), log).expect("target/ is writable");
+        keep(&format!("proxy{index}.log"), &log);
     }
 }
 

@@ -14,7 +14,7 @@ use super::history::{
 use super::versions::Versions;
 use super::{Promise, Verdict, Violation};
 
-const SEARCH_LIMIT: Duration = Duration::from_secs(10);
+const SEARCH_LIMIT: Duration = Duration::from_secs(30);
 /// How many of the last operations that still fit an order are shown in a proof.
 const PROOF_CONTEXT: usize = 4;
 
