@@ -61,6 +61,7 @@ impl Client {
     /// `None` if the connection closes first.
     pub async fn try_call_args(&mut self, arguments: &[impl AsRef<[u8]>]) -> Option<Reply> {
         self.stream.write_all(&encode(arguments)).await.ok()?;
+        self.stream.flush().await.ok()?;
         self.try_read().await
     }
 
