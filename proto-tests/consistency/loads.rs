@@ -163,9 +163,12 @@ async fn a_load_that_fails_gives_its_token_back() {
 
 #[tokio::test]
 async fn mget_never_mixes_a_copy_with_a_later_load() {
-    for source in SOURCES {
+    for (source, in_memory) in
+        SOURCES.into_iter().flat_map(|source| [(source, false), (source, true)])
+    {
         let pair = Pair::start(source).await;
-        pair.warm("name:1", "ada").await;
+        let warmer = if in_memory { &pair.a } else { &pair.b };
+        crate::pair::warm(&pair.stack, warmer, "name:1", "ada").await;
         let select = pair.a.postgres.hold(Direction::ToServer, ID);
         let mut reader = pair.a.send(&format!("MGET name:1 {NAME}")).await;
         select.reached().await;
