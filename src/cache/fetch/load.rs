@@ -103,16 +103,14 @@ pub struct Load {
 impl Load {
     /// The position of the load for a reader.
     pub fn choose(loads: &mut Vec<Self>, kind: Kind) -> usize {
-        kind.map.and_then(|_| loads.iter().position(|load| load.kind == kind)).unwrap_or_else(
-            || {
-                loads.push(Self { kind, keys: IndexMap::default(), readers: Vec::new() });
-                loads.len() - 1
-            },
-        )
+        loads.iter().position(|load| load.is_open_to(kind)).unwrap_or_else(|| {
+            loads.push(Self { kind, keys: IndexMap::default(), readers: Vec::new() });
+            loads.len() - 1
+        })
     }
 
     pub fn is_open_to(&self, kind: Kind) -> bool {
-        self.kind == kind && kind.map.is_some()
+        kind.map.is_some() && self.kind == kind
     }
 
     pub fn add(&mut self, key: &Key, token: Option<Token>) -> Part {

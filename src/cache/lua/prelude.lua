@@ -14,7 +14,7 @@ local TRUST, GUARDS, ABSENT, CHANNEL = KEYS[1], KEYS[2], KEYS[3], ARGV[2]
 local keys = { unpack(KEYS, 4) }
 local call, sub, byte = redis.call, string.sub, string.byte
 
-local NO_TOKEN = '-00000000000000000000000000000'
+local NO_TOKEN = '-' .. string.rep('0', 29)
 local TOKEN_LIFE_MS = 10000
 -- ABSENT starts afresh when it is this full or this old, which bounds what absent rows can cost.
 local MAX_ABSENT, ABSENT_LIFE_MS = 100000, 600000
