@@ -8,7 +8,7 @@ local shared = {
 }
 
 std = 'lua51'
-read_globals = { 'KEYS', 'ARGV', 'redis', 'cmsgpack' }
+read_globals = { 'KEYS', 'ARGV', 'redis', 'cmsgpack', 'holds' }
 globals = {}
 
 for _, path in ipairs(shared) do

@@ -3,6 +3,7 @@
 use super::*;
 use crate::harness::eventually;
 
+// Fails without: aside-doubt
 #[tokio::test]
 async fn a_flush_between_a_miss_and_its_set_lets_no_old_value_in() {
     let pair = start(LONG).await;

@@ -26,6 +26,7 @@ async fn a_value_read_before_a_change_is_not_stored_after_it() {
     assert_eq!(pair.b.counter(0, "refused_stores").await, 4);
 }
 
+// Fails without: aside-suspects
 #[tokio::test]
 async fn a_late_set_is_not_taken_for_that_of_a_later_miss() {
     let pair = start(LONG).await;
@@ -92,6 +93,7 @@ async fn the_writers_own_set_does_not_let_a_late_one_in() {
     assert_copy(&pair.stack, "page:1", None).await;
 }
 
+// Fails without: aside-cap
 #[tokio::test]
 async fn a_set_with_no_miss_does_not_outlive_the_oldest_recent_change() {
     let pair = start(LONG).await;

@@ -13,6 +13,7 @@ async fn stall_a_load_during(pair: &Pair, key: &str, change: impl Future<Output 
     assert!(!reader.read().await.is_error());
 }
 
+// Fails without: reader-cas
 #[tokio::test]
 async fn a_slow_load_does_not_overwrite_a_newer_write() {
     for source in SOURCES {
@@ -102,6 +103,7 @@ async fn a_reader_does_not_share_a_load_that_is_older_than_a_write() {
     }
 }
 
+// Fails without: shared-load
 #[tokio::test]
 async fn two_hundred_misses_on_two_proxies_cause_at_most_two_selects() {
     let stack = Stack::of(
@@ -161,6 +163,7 @@ async fn a_load_that_fails_gives_its_token_back() {
     assert_eq!(pair.stack.redis.client().await.call("EXISTS throughline:guards").await, 0);
 }
 
+// Fails without: snapshot
 #[tokio::test]
 async fn mget_never_mixes_a_copy_with_a_later_load() {
     for (source, in_memory) in
@@ -179,6 +182,7 @@ async fn mget_never_mixes_a_copy_with_a_later_load() {
     }
 }
 
+// Fails without: epoch
 #[tokio::test]
 async fn a_fill_in_flight_does_not_survive_a_purge() {
     let pair = Pair::start("wal").await;

@@ -28,6 +28,7 @@ async fn pair_with_a_deaf_proxy(read_lease: &str) -> (Pair, Hold) {
     (pair, invalidation)
 }
 
+// Fails without: barrier
 #[tokio::test]
 async fn a_late_invalidation_does_not_let_memory_answer() {
     let (pair, invalidation) = pair_with_a_deaf_proxy("0ms").await;
@@ -36,6 +37,7 @@ async fn a_late_invalidation_does_not_let_memory_answer() {
     assert_eq!(pair.a.call(&format!("GET {NAME}")).await, "new");
 }
 
+// Fails without: writer-wait
 #[tokio::test]
 async fn a_writer_outlasts_the_read_leases() {
     let (pair, _invalidation) = pair_with_a_deaf_proxy("1s").await;
@@ -43,6 +45,7 @@ async fn a_writer_outlasts_the_read_leases() {
     assert_eq!(pair.a.call(&format!("GET {NAME}")).await, "new");
 }
 
+// Fails without: reader-wait
 #[tokio::test]
 async fn a_reader_that_sees_a_write_early_outlasts_the_read_leases() {
     let (pair, _invalidation) = pair_with_a_deaf_proxy("1s").await;
@@ -72,6 +75,7 @@ async fn an_eviction_and_tl_wait_outlast_the_read_leases() {
     }
 }
 
+// Fails without: placeholder
 #[tokio::test]
 async fn a_copy_that_was_replaced_on_its_way_is_not_kept_in_memory() {
     let pair = Pair::start("proxy-only").await;

@@ -5,6 +5,7 @@ use futures_util::future::join_all;
 use crate::harness::{Direction, Stack, USER_MAPS, USERS, eventually};
 use crate::pair::{ID, NAME, Pair, SOURCES, catch_up, copy_of, lock, wait_until_blocked, warm};
 
+// Fails without: writer-cas
 #[tokio::test]
 async fn the_last_commit_wins_when_the_first_reaches_redis_last() {
     for source in SOURCES {
@@ -20,6 +21,7 @@ async fn the_last_commit_wins_when_the_first_reaches_redis_last() {
     }
 }
 
+// Fails without: overlap
 #[tokio::test]
 async fn the_last_commit_wins_when_its_writer_began_first() {
     for source in SOURCES {
@@ -48,6 +50,7 @@ async fn the_last_commit_wins_when_its_writer_began_first() {
     }
 }
 
+// Fails without: intent
 #[tokio::test]
 async fn a_proxy_killed_after_its_commit_leaves_no_old_value() {
     for source in SOURCES {
@@ -85,6 +88,7 @@ async fn a_proxy_killed_before_its_commit_changes_nothing() {
     assert_eq!(pair.b.call("GET name:1").await, "new");
 }
 
+// Fails without: store-committed
 #[tokio::test]
 async fn a_rejected_write_leaves_the_cache_as_postgres_is() {
     for source in SOURCES {
@@ -120,6 +124,7 @@ async fn a_rejected_write_leaves_the_cache_as_postgres_is() {
     }
 }
 
+// Fails without: other-maps
 #[tokio::test]
 async fn a_write_shows_at_once_through_the_rows_other_maps() {
     const BY_EMAIL: &str = r#"
@@ -154,6 +159,7 @@ async fn a_write_shows_at_once_through_the_rows_other_maps() {
     }
 }
 
+// Fails without: evict-only
 #[tokio::test]
 async fn flushes_expiry_and_evictions_never_change_a_row() {
     const ROWS: &str = "SELECT xmin, * FROM users ORDER BY id";

@@ -114,6 +114,7 @@ async fn a_proxy_that_starts_shows_what_changed_while_none_ran() {
     wait_for_slots(&stack, 0).await;
 }
 
+// Fails without: fresh-start
 #[tokio::test]
 async fn a_proxy_that_starts_beside_a_lagging_follower_shows_every_earlier_commit() {
     let pair = warm_pair().await;
@@ -145,6 +146,7 @@ async fn a_proxy_that_starts_on_a_promoted_standby_shows_its_rows() {
     }
 }
 
+// Fails without: redis-identity
 #[tokio::test]
 async fn a_redis_restored_from_an_old_snapshot_is_not_believed() {
     for source in SOURCES {

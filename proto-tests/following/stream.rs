@@ -28,6 +28,7 @@ async fn wait_for_a_hanging_commit(stack: &Stack) {
     stack.sql.wait_for(hanging, "1").await;
 }
 
+// Fails without: visibility
 #[tokio::test]
 async fn a_commit_that_waits_for_a_standby_is_applied_once_it_shows() {
     let pair = pair_with_a_short_bound().await;
@@ -138,6 +139,7 @@ async fn a_frozen_walsender_cannot_stretch_the_bound() {
     pair.warm("name:1", "new").await;
 }
 
+// Fails without: staleness
 #[tokio::test]
 async fn a_frozen_follower_cannot_stretch_the_bound() {
     let pair = pair_with_a_short_bound().await;

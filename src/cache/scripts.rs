@@ -28,7 +28,7 @@ macro_rules! scripts {
 pub(super) use scripts;
 
 pub fn script(name: &'static str, flags: &str, source: &str) -> Script {
-    let source = sabotage::script([include_str!("lua/prelude.lua"), source].concat());
+    let source = sabotage::script(&[include_str!("lua/prelude.lua"), source].concat());
     let more = if flags.is_empty() { " flags=" } else { "," };
     let adapter = include_str!("lua/cluster.lua");
     let clustered = format!("#!lua{flags}{more}allow-cross-slot-keys\n{adapter}{source}");

@@ -37,7 +37,7 @@ local function judge_miss(key, absent, guard)
     return absent - now, false
   elseif guard and intents_of(guard) ~= '' then
     return BUSY
-  elseif guard and sub(guard, 1, 1) == 'r' and tonumber(sub(guard, 18, 30)) > now then
+  elseif holds('shared-load') and guard and sub(guard, 1, 1) == 'r' and tonumber(sub(guard, 18, 30)) > now then
     return LOADING, token_of(guard)
   end
   set_guard(key, granted)

@@ -21,7 +21,7 @@ for _, record in ipairs(records) do
 end
 
 local function admits(record, value)
-  if record.map.doubt_until > now and latest_deadline(record) < NEVER then
+  if holds('aside-doubt') and record.map.doubt_until > now and latest_deadline(record) < NEVER then
     return false
   elseif record.suspect_until <= now then
     return true
@@ -45,7 +45,7 @@ for i, record in ipairs(records) do
     suspect_open_misses(record, now)
   end
   local kept = edit == 'k' and call('PEXPIRETIME', key) or 0
-  local deadline = math.min(kept > 0 and kept or now + life, latest_deadline(record))
+  local deadline = math.min(kept > 0 and kept or now + life, holds('aside-cap') and latest_deadline(record) or NEVER)
   local sets = edit == 's' or edit == 'k'
   local stored = sets and trusted and intents_of(guards[i]) == '' and admits(record, value)
   verdicts[i] = stored and 1 or 0

@@ -9,10 +9,11 @@ local intent = token .. expiry(ARGV[4])
 local alone = 'w' .. token .. expiry(TOKEN_LIFE_MS)
 
 local guards = read_guards()
-for i, key in ipairs(keys) do
+for i, key in ipairs(holds('intent') and keys or {}) do
   local others = intents_of(guards[i], token)
   drop(key)
-  set_guard(key, (others == '' and alone or NO_TOKEN .. others) .. intent)
+  local gets_token = others == '' or not holds('overlap')
+  set_guard(key, (gets_token and alone or NO_TOKEN) .. others .. intent)
 end
 apply()
 return now

@@ -8,6 +8,7 @@ local tokens, shapes, at, refused = ARGV[4], ARGV[5], 6, {}
 for i = 1, #keys do
   local key, shape = keys[i], byte(shapes, i)
   local holds_token = token_of(guards[i]) == sub(tokens, 16 * i - 15, 16 * i)
+    or not holds('reader-cas') and intents_of(guards[i]) == ''
   if holds_token then
     set_guard(key, NO_TOKEN)
   end

@@ -11,7 +11,7 @@ local reply, at = { 0 }, 7
 for i, key in ipairs(keys) do
   local guard, shape = guards[i], byte(shapes, i)
   local has_copy = shape ~= NO_COPY
-  local holds_token = token_of(guard) == token
+  local holds_token = token_of(guard) == token or not holds('writer-cas')
   local others, had_intent = intents_of(guard, token)
   if not had_intent then
     reply[1] = reply[1] + 1

@@ -25,7 +25,7 @@ local function hold_lease(check_identity)
   if leader and leader ~= me and tonumber(lease_until) > now and same_redis then
     return DEPOSED
   end
-  if leader == me and step == last_step and same_redis then
+  if leader == me and (step == last_step or not holds('redis-identity')) and same_redis then
     renew()
     return INTACT
   end

@@ -102,7 +102,7 @@ end
 
 -- Whoever has missed by `at` may have read what is now out of date.
 local function suspect_open_misses(record, at)
-  if record.open > 0 and record.open_until > at then
+  if holds('aside-suspects') and record.open > 0 and record.open_until > at then
     record.suspects, record.votes, record.filler_until = record.open, 0, 0
     record.suspect_until = at + record.map.timeout
     record.open_until = record.suspect_until

@@ -132,12 +132,15 @@ local function read_guards()
 end
 
 local function in_epoch(epoch)
-  return call('HGET', TRUST, 'epoch') == epoch
+  return call('HGET', TRUST, 'epoch') == epoch or not holds('epoch')
 end
 
 -- Differs after a restart, a restore or a promotion, any of which can bring old copies back.
 -- On a Cluster, so can a slot that arrives.
 local function redis_identity()
+  if not holds('redis-identity') then
+    return ''
+  end
   local server, replication = call('INFO', 'server'), call('INFO', 'replication')
   return string.match(server, 'run_id:(%x+)')
     .. string.match(replication, 'role:(%a+)')
