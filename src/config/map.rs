@@ -184,8 +184,8 @@ fn read(map: &Section) -> Result<MapConfig, ConfigError> {
     refuse_settings_of_other_modes(map, mode)?;
     let shape = read_shape(map, mode)?;
     let on_del = read_on_del(map, mode)?;
-    if map.has("expires_at_column") && on_del != OnDel::DeleteRow {
-        let problem = "makes rows expire, so it needs a map that writes, with \
+    if map.has("expires_at_column") && on_del != OnDel::DeleteRow && mode != Mode::ReadThrough {
+        let problem = "makes rows expire, so it needs a read-through map, or one that writes with \
                        on_del = \"delete-row\"; set that, or remove it";
         return Err(map.error("expires_at_column", problem));
     }

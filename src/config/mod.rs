@@ -95,6 +95,8 @@ pub struct Limits {
     pub max_bulk: usize,
     pub max_request_buffer: usize,
     pub max_reply_buffer: usize,
+    /// The most that one write may put in one key of a row.
+    pub max_value: usize,
     /// How many keys the write-behind queue may hold.
     pub max_backlog: usize,
 }

@@ -115,13 +115,21 @@ fn log(root: &Section) -> Result<LogConfig> {
 fn limits(root: &Section) -> Result<Limits> {
     let limits = root.section(
         "limits",
-        &["max_clients", "max_bulk", "max_request_buffer", "max_reply_buffer", "max_backlog"],
+        &[
+            "max_clients",
+            "max_bulk",
+            "max_request_buffer",
+            "max_reply_buffer",
+            "max_value",
+            "max_backlog",
+        ],
     )?;
     Ok(Limits {
         max_clients: limits.scalar("max_clients", count_up_to(10_000_000))?.unwrap_or(10_000),
         max_bulk: limits.scalar("max_bulk", buffer_size)?.unwrap_or(512 * MIB),
         max_request_buffer: limits.scalar("max_request_buffer", buffer_size)?.unwrap_or(1024 * MIB),
         max_reply_buffer: limits.scalar("max_reply_buffer", buffer_size)?.unwrap_or(64 * MIB),
+        max_value: limits.scalar("max_value", buffer_size)?.unwrap_or(16 * MIB),
         max_backlog: limits.scalar("max_backlog", count_up_to(100_000_000))?.unwrap_or(100_000),
     })
 }
