@@ -10,5 +10,6 @@ mod drop_in;
 mod following;
 mod harness_checks;
 mod operations;
+mod patterns;
 mod rows;
 mod write_behind;

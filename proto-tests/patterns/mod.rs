@@ -1,0 +1,1 @@
+//! Which keys a pattern takes, and when its claim on them ends.
