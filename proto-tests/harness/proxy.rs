@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -19,6 +19,10 @@ use super::wait::{eventually, within};
 pub fn throughline() -> Command {
     let program = std::env::var_os("TL_PROXY_BIN")
         .unwrap_or_else(|| env!("CARGO_BIN_EXE_throughline").into());
+    without_settings(program.as_ref())
+}
+
+fn without_settings(program: &Path) -> Command {
     let mut command = Command::new(program);
     for (name, _) in
         std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("THROUGHLINE_"))
@@ -36,6 +40,7 @@ pub struct ProxyConfig {
     text: String,
     environment: Vec<(String, String)>,
     arguments: Vec<String>,
+    program: Option<PathBuf>,
 }
 
 impl ProxyConfig {
@@ -63,6 +68,12 @@ impl ProxyConfig {
 
     pub fn arg(mut self, argument: &str) -> Self {
         self.arguments.push(argument.into());
+        self
+    }
+
+    /// Runs another build of the proxy, such as an earlier release.
+    pub fn program(mut self, path: &Path) -> Self {
+        self.program = Some(path.into());
         self
     }
 
@@ -120,7 +131,7 @@ impl ProxyConfig {
             config.settings.entry(name.into()).or_insert_with(|| port.address().to_string().into());
         }
         let config_path = scratch.write("throughline.toml", config.render());
-        let mut command = throughline();
+        let mut command = self.program.as_deref().map_or_else(throughline, without_settings);
         command
             .arg(subcommand)
             .arg("--config")
