@@ -1,24 +1,23 @@
-//! Misses and writes, against hand-written cache-aside.
+//! Misses and writes: one application, with hand-written cache-aside and with `write-through`.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use crate::cache_aside::{Application, Job, Jobs, new_value};
-use crate::harness::Redis;
-use crate::lab::{CACHE_ASIDE, Lab, STRING_SHAPE, THROUGHLINE, WARM_UP, map};
-use crate::load::{Batch, Load};
-use crate::report::{Contest, Measure, Target};
+use crate::application::Tasks::{self, Own, Shared};
+use crate::application::{Job, Jobs};
+use crate::lab::{CACHE_ASIDE, Lab, THROUGHLINE, WARM_UP, scatter};
+use crate::options::Mode;
+use crate::report::{Contest, Measure};
 use crate::sample::Sample;
+use crate::site::{Distance, Layout, Site};
 
-const PREFIX: &str = "item:";
-/// A prime, so that stepping by it visits every row once, in no helpful order.
-const SCATTER: u64 = 7919;
+const VALUE_BYTES: usize = 100;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Work {
     ColdReads,
-    Writes { percent: u8 },
+    Writes,
     IncrementsOfOneRow,
 }
 
@@ -28,91 +27,66 @@ pub struct Scenario {
     pub title: &'static str,
     work: Work,
     rows: u64,
-    clients: usize,
+    tasks: Tasks,
+    distance: Distance,
     slow_commit: bool,
-    target: Option<f64>,
 }
 
 pub fn scenarios() -> Vec<Scenario> {
-    let busy = |work, rows, target, name, title| Scenario {
+    let busy = |work, rows, name, title| Scenario {
         name,
         title,
         work,
         rows,
-        clients: 50,
+        tasks: Own(50),
+        distance: Distance::Near,
         slow_commit: false,
-        target,
     };
+    let shared = |scenario| Scenario { tasks: Shared(50), ..scenario };
     let slow = |scenario| Scenario { slow_commit: true, ..scenario };
-    let lone = |scenario| Scenario { clients: 1, ..scenario };
-    let (cold, increments) = (Work::ColdReads, Work::IncrementsOfOneRow);
-    let writes = |percent| Work::Writes { percent };
+    let lone = |scenario| Scenario { tasks: Own(1), ..scenario };
+    let far = |scenario| Scenario { distance: Distance::Far, ..slow(lone(scenario)) };
+    let (cold, writes, increments) = (Work::ColdReads, Work::Writes, Work::IncrementsOfOneRow);
     vec![
-        busy(cold, 400_000, Some(2.0), "miss", "Cold misses"),
-        busy(writes(100), 100_000, Some(2.0), "write", "Writes"),
-        slow(busy(writes(100), 100_000, Some(2.0), "write-slow-commit", "Writes, 1.2 ms commit")),
-        busy(increments, 1000, Some(8.0), "increment", "Increments of one row"),
+        far(busy(cold, 100_000, "one-client-miss-far", "Cold misses, one client, far")),
+        far(busy(writes, 100_000, "one-client-write-far", "Writes, one client, far")),
+        lone(busy(cold, 100_000, "one-client-miss", "Cold misses, one client")),
+        lone(busy(writes, 100_000, "one-client-write", "Writes, one client")),
+        busy(cold, 400_000, "miss", "Cold misses"),
+        shared(busy(cold, 400_000, "miss-shared", "Cold misses, one shared connection")),
+        busy(writes, 100_000, "write", "Writes"),
+        shared(busy(writes, 100_000, "write-shared", "Writes, one shared connection")),
+        slow(busy(writes, 100_000, "write-slow-commit", "Writes, 1.2 ms commit")),
+        busy(increments, 1000, "increment", "Increments of one row"),
         slow(busy(
             increments,
             1000,
-            Some(20.0),
             "increment-slow-commit",
             "Increments of one row, 1.2 ms commit",
         )),
-        busy(writes(5), 1000, None, "mixed-5", "5% writes"),
-        busy(writes(50), 1000, None, "mixed-50", "50% writes"),
-        lone(busy(cold, 100_000, None, "one-client-miss", "Cold misses, one client")),
-        lone(busy(writes(100), 100_000, None, "one-client-write", "Writes, one client")),
     ]
 }
 
 impl Scenario {
     pub async fn run(self, lab: &Lab) -> Contest {
-        lab.create_items(self.rows, 100).await;
-        lab.postgres.set("commit_siblings", "0").await;
-        lab.postgres.set("commit_delay", if self.slow_commit { "1000" } else { "0" }).await;
-        // Each turn starts its own servers: caches are cold, and no follower burdens the baseline.
-        let turn = async |contestant, length| match contestant {
-            0 => self.through_proxy(lab, length).await,
-            _ => self.by_hand(lab, length).await,
-        };
-        let results = lab.interleave(&[THROUGHLINE, CACHE_ASIDE], turn).await;
-        lab.postgres.set("commit_delay", "0").await;
-        Contest {
-            title: self.title,
-            measure: if self.clients == 1 { Measure::MedianLatency } else { Measure::Rate },
-            target: self.target.map(|ratio| Target { against: CACHE_ASIDE, ratio }),
-            results,
-        }
+        lab.create_items(self.rows, VALUE_BYTES).await;
+        lab.slow_commits(self.slow_commit).await;
+        let modes = [Some(Mode::WriteThrough), None];
+        let turn =
+            async |contestant: usize, length| self.turn(lab, modes[contestant], length).await;
+        let contestants = lab.interleave(&[THROUGHLINE, CACHE_ASIDE], turn).await;
+        lab.slow_commits(false).await;
+        let is_lone = matches!(self.tasks, Own(1));
+        let measure = if is_lone { Measure::MedianLatency } else { Measure::Rate };
+        Contest { title: self.title, measure, contestants }
     }
 
-    async fn through_proxy(self, lab: &Lab, length: Duration) -> Sample {
-        let counts = self.work == Work::IncrementsOfOneRow;
-        let shape = if counts { r#"string = "visits""# } else { STRING_SHAPE };
-        let deployment = lab.deploy(&map(PREFIX, shape), &[]).await;
-        let jobs = self.jobs();
-        let requests = move |batch: &mut Batch| {
-            match jobs() {
-                Some(Job::Read(id)) => batch.keyed("GET", PREFIX, id, &[]),
-                Some(Job::Write(id)) => batch.keyed("SET", PREFIX, id, &[&new_value()]),
-                Some(Job::Increment(id)) => batch.keyed("INCR", PREFIX, id, &[]),
-                None => return false,
-            }
-            true
-        };
-        let requests = Arc::new(requests);
-        let load = Load { connections: self.clients, pipeline: 1, requests, expects_nil: false };
-        let processes = lab.processes(Some(&deployment.proxy.process), &deployment.redis);
-        load.run(deployment.proxy.address(), WARM_UP, processes).await;
-        load.run(deployment.proxy.address(), length, processes).await
-    }
-
-    async fn by_hand(self, lab: &Lab, length: Duration) -> Sample {
-        let redis = Redis::start().await;
-        let application = Application::connect(&lab.postgres.url(), &redis.url()).await;
-        let (jobs, processes) = (self.jobs(), lab.processes(None, &redis));
-        application.run(&jobs, self.clients, WARM_UP, processes).await;
-        application.run(&jobs, self.clients, length, processes).await
+    async fn turn(self, lab: &Lab, mode: Option<Mode>, length: Duration) -> Sample {
+        let column = if self.work == Work::IncrementsOfOneRow { "visits" } else { "value" };
+        let layout = Layout { distance: self.distance, tasks: self.tasks, column };
+        let (site, jobs) = (Site::start(lab, layout, mode).await, self.jobs());
+        site.run(&jobs, WARM_UP).await;
+        site.run(&jobs, length).await
     }
 
     fn jobs(self) -> Jobs {
@@ -120,12 +94,9 @@ impl Scenario {
         Arc::new(move || match self.work {
             Work::ColdReads => {
                 let count = issued.fetch_add(1, Ordering::Relaxed);
-                (count < self.rows).then_some(Job::Read(count * SCATTER % self.rows))
+                (count < self.rows).then(|| Job::Read(scatter(count, self.rows)))
             }
-            Work::Writes { percent } => {
-                let job = if fastrand::u8(..100) < percent { Job::Write } else { Job::Read };
-                Some(job(fastrand::u64(..self.rows)))
-            }
+            Work::Writes => Some(Job::Write { id: fastrand::u64(..self.rows), bytes: VALUE_BYTES }),
             Work::IncrementsOfOneRow => Some(Job::Increment(0)),
         })
     }

@@ -8,7 +8,7 @@ use crate::distance;
 use crate::harness::{Client, Redis, encode};
 use crate::lab::{Lab, REDIS, STRING_SHAPE, THROUGHLINE, TWEMPROXY, Twemproxy, WARM_UP, map};
 use crate::load::{Batch, Load, write_key};
-use crate::report::{Contest, Measure, Target};
+use crate::report::{Contest, Measure};
 use crate::sample::Processes;
 
 const MAPPED: &str = "bench:item:";
@@ -31,7 +31,6 @@ enum Request {
 pub struct Scenario {
     pub name: &'static str,
     pub title: &'static str,
-    target: Option<Target>,
     measure: Measure,
     request: Request,
     shape: &'static str,
@@ -49,7 +48,6 @@ pub fn scenarios() -> Vec<Scenario> {
     let hot = |name, title| Scenario {
         name,
         title,
-        target: None,
         measure: Measure::Rate,
         request: Request::Get,
         shape: STRING_SHAPE,
@@ -69,29 +67,17 @@ pub fn scenarios() -> Vec<Scenario> {
         ..hot(name, title)
     };
     let asking = |request, name, title| Scenario { request, ..hot(name, title) };
-    let target = |against, ratio| Some(Target { against, ratio });
     vec![
-        Scenario { target: target(REDIS, 1.4), ..hot("hit-pipelined", "Hot GET, pipeline 16") },
+        hot("hit-pipelined", "Hot GET, pipeline 16"),
+        Scenario { pipeline: 1, ..hot("hit-unpipelined", "Hot GET, no pipeline") },
         Scenario {
-            target: target(TWEMPROXY, 1.0),
-            pipeline: 1,
-            ..hot("hit-unpipelined", "Hot GET, no pipeline")
-        },
-        Scenario {
-            target: target(REDIS, 20.0),
             keys: 100,
             round_trip: Some(Duration::from_millis(1)),
             settings: &[("local_cache.read_lease", "5ms")],
             ..lone("hit-distant", "Hot GET, one client, Redis 1 ms away, 5 ms lease")
         },
-        Scenario {
-            target: target(TWEMPROXY, 2.0),
-            ..asking(Request::GetUnmapped, "unmapped-get", "Unmapped GET, pipeline 16")
-        },
-        Scenario {
-            target: target(TWEMPROXY, 1.5),
-            ..asking(Request::SetUnmapped, "unmapped-set", "Unmapped SET, pipeline 16")
-        },
+        asking(Request::GetUnmapped, "unmapped-get", "Unmapped GET, pipeline 16"),
+        asking(Request::SetUnmapped, "unmapped-set", "Unmapped SET, pipeline 16"),
         Scenario { shape: HASH_SHAPE, ..asking(Request::HashGetAll, "hash", "Hot HGETALL") },
         Scenario { shape: JSON_SHAPE, ..hot("json", "Hot GET of JSON") },
         asking(Request::MultiGet, "mget", "Hot MGET of 10 keys"),
@@ -166,8 +152,8 @@ impl Scenario {
             let (_, address, processes) = contestants[at];
             load.run(address, length, processes).await
         };
-        let results = lab.interleave(&names, turn).await;
-        Contest { title: self.title, measure: self.measure, target: self.target, results }
+        let contestants = lab.interleave(&names, turn).await;
+        Contest { title: self.title, measure: self.measure, contestants }
     }
 
     fn prefix(self) -> &'static str {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::lab::{Lab, WARM_UP, map};
 use crate::load::{Batch, Load};
-use crate::report::{Contest, Measure, Target};
+use crate::report::{Contest, Measure};
 use crate::sample::Sample;
 
 pub const NAME: &str = "write-behind";
@@ -17,13 +17,11 @@ const ROWS: u64 = 1000;
 
 pub async fn run(lab: &Lab) -> Contest {
     lab.create_items(ROWS, 100).await;
-    lab.postgres.set("commit_siblings", "0").await;
-    lab.postgres.set("commit_delay", "1000").await;
-    let results =
+    lab.slow_commits(true).await;
+    let contestants =
         lab.interleave(&MODES, async |nth, length| turn(lab, MODES[nth], length).await).await;
-    lab.postgres.set("commit_delay", "0").await;
-    let target = Some(Target { against: MODES[1], ratio: 2.0 });
-    Contest { title: TITLE, measure: Measure::Rate, target, results }
+    lab.slow_commits(false).await;
+    Contest { title: TITLE, measure: Measure::Rate, contestants }
 }
 
 async fn turn(lab: &Lab, mode: &str, length: Duration) -> Sample {

@@ -1,35 +1,20 @@
 //! Throughline's lead in each contest, as bars on a logarithmic scale.
 
-use crate::report::{Contest, number};
+use crate::report::{Lead, number};
 
 const WIDTH: f64 = 900.0;
 const ROW_HEIGHT: f64 = 19.0;
 const TOP: f64 = 56.0;
 const PLOT: std::ops::Range<f64> = 450.0..840.0;
 
-struct Bar<'a> {
-    title: &'a str,
-    against: &'a str,
-    lead: f64,
-    target: Option<f64>,
-}
-
-pub fn svg(contests: &[Contest]) -> String {
-    let mut bars = Vec::new();
-    for contest in contests {
-        for (index, (against, samples)) in contest.results.iter().enumerate().skip(1) {
-            let title = if index == 1 { contest.title } else { "" };
-            let (lead, target) = (contest.lead_over(samples), contest.target_against(against));
-            bars.extend(lead.is_normal().then_some(Bar { title, against, lead, target }));
-        }
-    }
-    let powers =
-        || bars.iter().flat_map(|bar| [bar.lead, bar.target.unwrap_or(1.0)]).map(f64::log2);
+pub fn svg(leads: &[Lead]) -> String {
+    let bars: Vec<_> = leads.iter().filter(|lead| lead.ratio.is_normal()).collect();
+    let powers = || bars.iter().map(|bar| bar.ratio.log2());
     let (low, high) = (powers().fold(-1.0, f64::min).floor(), powers().fold(1.0, f64::max).ceil());
     let x = |ratio: f64| PLOT.start + (ratio.log2() - low) / (high - low) * (PLOT.end - PLOT.start);
     let bottom = TOP + ROW_HEIGHT * bars.len() as f64;
 
-    let heading = "Throughline's lead over each contestant. A black mark is a target.";
+    let heading = "Throughline's lead over the same application on plain Redis, and over each other contestant";
     let mut shapes = vec![text(10.0, 20.0, "start", heading)];
     for ratio in (low as i32..=high as i32).map(|power| 2f64.powi(power)) {
         let colour = if ratio == 1.0 { "#555" } else { "#ddd" };
@@ -38,13 +23,14 @@ pub fn svg(contests: &[Contest]) -> String {
     }
     for (row, bar) in bars.iter().enumerate() {
         let y = TOP + ROW_HEIGHT * row as f64;
-        let (left, right) = (x(bar.lead.min(1.0)), x(bar.lead.max(1.0)));
-        let colour = if bar.lead >= 1.0 { "#2a7ab0" } else { "#d9822b" };
-        shapes.push(text(10.0, y + 13.0, "start", bar.title));
-        shapes.push(text(PLOT.start - 10.0, y + 13.0, "end", bar.against));
+        let (left, right) = (x(bar.ratio.min(1.0)), x(bar.ratio.max(1.0)));
+        let colour = if bar.ratio >= 1.0 { "#2a7ab0" } else { "#d9822b" };
+        if row == 0 || bars[row - 1].title != bar.title {
+            shapes.push(text(10.0, y + 13.0, "start", &bar.title));
+        }
+        shapes.push(text(PLOT.start - 10.0, y + 13.0, "end", &bar.label));
         shapes.push(rectangle(left, y + 3.0, right - left, ROW_HEIGHT - 6.0, colour));
-        shapes.push(text(WIDTH - 10.0, y + 13.0, "end", &format!("{}x", number(bar.lead))));
-        shapes.extend(bar.target.map(|to| rectangle(x(to) - 1.0, y, 2.0, ROW_HEIGHT, "#000")));
+        shapes.push(text(WIDTH - 10.0, y + 13.0, "end", &format!("{}x", number(bar.ratio))));
     }
     let height = bottom + 10.0;
     format!(

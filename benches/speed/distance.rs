@@ -15,18 +15,23 @@ pub fn relay(server: SocketAddr, round_trip: Duration) -> SocketAddr {
     thread::spawn(move || {
         for client in listener.incoming().flatten() {
             // A failure closes the client's socket, which is how the client learns of it.
-            let _ = connect(client, server, round_trip / 2);
+            let _ = connect(client, server, round_trip);
         }
     });
     address
 }
 
-fn connect(client: TcpStream, server: SocketAddr, one_way: Duration) -> io::Result<()> {
+fn connect(client: TcpStream, server: SocketAddr, round_trip: Duration) -> io::Result<()> {
     let server = TcpStream::connect(server)?;
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
-    forward(client.try_clone()?, server.try_clone()?, one_way);
-    forward(server, client, one_way);
+    let (mut from_client, mut to_server) = (client.try_clone()?, server.try_clone()?);
+    // Requests pass at once and replies wait the whole round trip, which takes one timer, not two.
+    thread::spawn(move || {
+        let _ = io::copy(&mut from_client, &mut to_server);
+        let _ = to_server.shutdown(Shutdown::Both);
+    });
+    forward(server, client, round_trip);
     Ok(())
 }
 
@@ -39,10 +44,20 @@ fn forward(mut from: TcpStream, mut to: TcpStream, delay: Duration) {
         {}
     });
     thread::spawn(move || {
+        wake_on_time();
         let _ = chunks.into_iter().try_for_each(|(due, bytes)| {
             thread::sleep(due.saturating_duration_since(Instant::now()));
             to.write_all(&bytes)
         });
         let _ = to.shutdown(Shutdown::Both);
     });
+}
+
+/// Linux otherwise lets this thread sleep 50 µs longer than it asks to.
+fn wake_on_time() {
+    #[cfg(target_os = "linux")]
+    // SAFETY: this option takes a number of nanoseconds, and no pointer.
+    unsafe {
+        libc::prctl(libc::PR_SET_TIMERSLACK, 1 as libc::c_ulong);
+    }
 }

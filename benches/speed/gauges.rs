@@ -73,9 +73,9 @@ async fn memory(lab: &Lab) -> Vec<Figure> {
     let filled =
         format!("Growth after reading {} MB of rows", rows * VALUE_BYTES as u64 / 1_000_000);
     vec![
-        Figure::new("Memory, idle", idle / 1024.0, "MiB", Some(20.0)),
-        Figure::new("Memory for each idle connection", each, "KiB", Some(2.5)),
-        Figure::new(&filled, growth, "MiB", Some(DEFAULT_LOCAL_CACHE_MIB as f64)),
+        Figure::new("Memory, idle", idle / 1024.0, "MiB"),
+        Figure::new("Memory for each idle connection", each, "KiB"),
+        Figure::new(&filled, growth, "MiB"),
     ]
 }
 
@@ -110,14 +110,14 @@ async fn follow(lab: &Lab, beside_pgbench: bool) -> Vec<Figure> {
     }
     pgbench.inspect(Process::assert_running);
 
-    let (label, limit) = if beside_pgbench { ("beside pgbench", 100.0) } else { ("idle", 10.0) };
+    let label = if beside_pgbench { "beside pgbench" } else { "idle" };
     let title = |what| format!("SQL commit to read, {label}, {what}");
     // A proxy that lags too far reads Postgres, and would look quick here.
     let bypasses = deployment.proxy.counter(0, "bypasses").await as f64;
     vec![
-        Figure::new(&title("p50"), quantile(&mut delays, 0.5), "ms", None),
-        Figure::new(&title("p99"), quantile(&mut delays, 0.99), "ms", Some(limit)),
-        Figure::new(&title("cache bypassed"), bypasses, "reads", None),
+        Figure::new(&title("p50"), quantile(&mut delays, 0.5), "ms"),
+        Figure::new(&title("p99"), quantile(&mut delays, 0.99), "ms"),
+        Figure::new(&title("cache bypassed"), bypasses, "reads"),
     ]
 }
 
@@ -151,8 +151,8 @@ async fn purge(lab: &Lab) -> Vec<Figure> {
     let errors = unmapped.iter().map(|sample| sample.errors).sum::<usize>() as f64;
     let title = format!("Purge of {} thousand keys", cached / 1000);
     vec![
-        Figure::new(&title, started.elapsed().as_secs_f64(), "s", None),
-        Figure::new("Slowest unmapped GET during the purge", slowest, "ms", None),
-        Figure::new("Failed unmapped GETs during the purge", errors, "errors", Some(0.0)),
+        Figure::new(&title, started.elapsed().as_secs_f64(), "s"),
+        Figure::new("Slowest unmapped GET during the purge", slowest, "ms"),
+        Figure::new("Failed unmapped GETs during the purge", errors, "errors"),
     ]
 }

@@ -4,10 +4,11 @@ use std::net::SocketAddr;
 use std::process::Command;
 use std::time::Duration;
 
-use crate::Options;
 use crate::harness::{
     Port, Postgres, Process, Proxy, ProxyConfig, Redis, Scratch, postgres_program,
 };
+use crate::options::Options;
+use crate::report::Contestant;
 use crate::sample::{Processes, Sample};
 
 pub const THROUGHLINE: &str = "Throughline";
@@ -31,8 +32,13 @@ pub struct Deployment {
 
 impl Lab {
     pub async fn start(options: Options) -> Self {
-        let settings =
-            ["fsync = on", "shared_buffers = 512MB", "min_wal_size = 1GB", "max_wal_size = 4GB"];
+        let settings = [
+            "fsync = on",
+            "commit_siblings = 0",
+            "shared_buffers = 512MB",
+            "min_wal_size = 1GB",
+            "max_wal_size = 4GB",
+        ];
         let mut postgres = Postgres::start_with(&settings).await;
         // The tests' small WAL segments would slow every commit.
         postgres.stop().await;
@@ -40,6 +46,11 @@ impl Lab {
         Process::run(resize.arg("--wal-segsize=16").arg(postgres.data_directory())).await;
         postgres.restart().await;
         Self { options, postgres }
+    }
+
+    /// Makes each commit take about 1.2 ms, as with a standby or a network disk, or ends that.
+    pub async fn slow_commits(&self, slow: bool) {
+        self.postgres.set("commit_delay", if slow { "1000" } else { "0" }).await;
     }
 
     /// A full run's size, or a tenth of it in a quick run.
@@ -65,9 +76,13 @@ impl Lab {
     }
 
     pub fn config(&self, maps: &str, redis: SocketAddr) -> ProxyConfig {
-        ProxyConfig::new(maps)
+        let config = ProxyConfig::new(maps)
             .set("redis.url", format!("redis://{redis}"))
-            .set("postgres.url", self.postgres.url())
+            .set("postgres.url", self.postgres.url());
+        match &self.options.proxy {
+            Some(path) => config.program(path),
+            None => config,
+        }
     }
 
     pub async fn deploy(&self, maps: &str, settings: &[(&str, &str)]) -> Deployment {
@@ -90,17 +105,25 @@ impl Lab {
         &self,
         names: &[&str],
         mut turn: impl AsyncFnMut(usize, Duration) -> Sample,
-    ) -> Vec<(String, Vec<Sample>)> {
+    ) -> Vec<Contestant> {
         let count = if self.options.alone { 1 } else { names.len() };
-        let mut results: Vec<_> =
-            names[..count].iter().map(|&name| (name.into(), vec![])).collect();
+        let mut results: Vec<_> = names[..count]
+            .iter()
+            .map(|&name| Contestant { name: name.into(), samples: vec![] })
+            .collect();
         for round in 0..self.options.rounds() {
             for contestant in (0..count).map(|place| (place + round) % count) {
-                results[contestant].1.push(turn(contestant, self.options.turn()).await);
+                results[contestant].samples.push(turn(contestant, self.options.turn()).await);
             }
         }
         results
     }
+}
+
+/// The `nth` id in an order that visits each of `rows` once, and keeps neighbours apart.
+pub fn scatter(nth: u64, rows: u64) -> u64 {
+    const PRIME: u64 = 7919;
+    nth * PRIME % rows
 }
 
 /// A write-through map of `items`, with the keys `<prefix><id>`.

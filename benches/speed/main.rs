@@ -1,9 +1,9 @@
-//! `./dev bench`: the release binary against Redis, twemproxy and hand-written cache-aside.
+//! `./dev bench`: an application on plain Redis and through the proxy, then single kinds of work.
 
 mod against_cache_aside;
 mod against_redis;
+mod application;
 mod behind;
-mod cache_aside;
 mod chart;
 mod distance;
 mod gauges;
@@ -11,87 +11,53 @@ mod gauges;
 mod harness;
 mod lab;
 mod load;
+mod mixes;
+mod options;
 mod report;
 mod sample;
+mod site;
 
 use std::fs;
-use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Duration;
 
 use clap::Parser;
 
 use lab::Lab;
+use mixes::MixResult;
+use options::Options;
 use report::{CONTEST_HEADER, Contest, FIGURE_HEADER, Figure};
 
-/// Measures Throughline and its contestants in interleaved rounds, on private servers.
-#[derive(Parser)]
-#[command(name = "./dev bench", bin_name = "./dev bench")]
-struct Options {
-    /// Run the scenarios with these names, or else those whose names contain one of them
-    filters: Vec<String>,
-    /// List the scenarios
-    #[arg(long)]
-    list: bool,
-    /// Fewer, shorter rounds on less data
-    #[arg(long)]
-    quick: bool,
-    /// Another proxy, in front of a Redis of its own. Keys that start with `bench:` are overwritten
-    #[arg(long, value_name = "NAME=ADDRESS", value_parser = parse_contestant)]
-    also: Vec<(String, SocketAddr)>,
-    /// Run only Throughline, as for a profiler
-    #[arg(long)]
-    alone: bool,
-    /// Rounds for each scenario [default: 5, or 3 if quick]
-    #[arg(long)]
-    rounds: Option<std::num::NonZeroUsize>,
-    /// The length of a contestant's turn [default: 800ms, or 300ms if quick]
-    #[arg(long, value_parser = humantime::parse_duration)]
-    turn: Option<Duration>,
-    /// Where results.md and results.svg go
-    #[arg(long, default_value = "target/bench")]
-    out: PathBuf,
-    /// Cargo passes this.
-    #[arg(long, hide = true)]
-    bench: bool,
-}
-
-fn parse_contestant(text: &str) -> Result<(String, SocketAddr), String> {
-    let parsed = text.split_once('=').and_then(|(name, at)| Some((name.into(), at.parse().ok()?)));
-    parsed.ok_or_else(|| "expected something like predixy=127.0.0.1:7617".into())
-}
-
-impl Options {
-    fn rounds(&self) -> usize {
-        self.rounds.map_or(if self.quick { 3 } else { 5 }, Into::into)
-    }
-
-    fn turn(&self) -> Duration {
-        self.turn.unwrap_or(Duration::from_millis(if self.quick { 300 } else { 800 }))
-    }
-}
-
 enum Scenario {
+    Mix(mixes::Mix),
     AgainstRedis(against_redis::Scenario),
     AgainstCacheAside(against_cache_aside::Scenario),
     Behind,
     Gauge(gauges::Gauge),
 }
 
-fn chosen_scenarios(filters: &[String]) -> Vec<(&'static str, &'static str, Scenario)> {
-    let mut all = Vec::new();
-    for scenario in against_redis::scenarios() {
-        all.push((scenario.name, scenario.title, Scenario::AgainstRedis(scenario)));
+/// Each with its name and its title.
+fn chosen_scenarios(filters: &[String]) -> Vec<(String, String, Scenario)> {
+    let mut all: Vec<(String, String, _)> = Vec::new();
+    let mut add =
+        |name: &str, title: &str, scenario| all.push((name.into(), title.into(), scenario));
+    for mix in mixes::mixes() {
+        add(&mix.name, &mix.title, Scenario::Mix(mix.clone()));
     }
     for scenario in against_cache_aside::scenarios() {
-        all.push((scenario.name, scenario.title, Scenario::AgainstCacheAside(scenario)));
+        add(scenario.name, scenario.title, Scenario::AgainstCacheAside(scenario));
     }
-    all.push((behind::NAME, behind::TITLE, Scenario::Behind));
-    all.extend(gauges::GAUGES.map(|(name, title, gauge)| (name, title, Scenario::Gauge(gauge))));
-    let names: Vec<_> = all.iter().map(|scenario| scenario.0).collect();
-    let chooses = |filter: &str, name: &str| {
-        if names.contains(&filter) { name == filter } else { name.contains(filter) }
+    for scenario in against_redis::scenarios() {
+        add(scenario.name, scenario.title, Scenario::AgainstRedis(scenario));
+    }
+    add(behind::NAME, behind::TITLE, Scenario::Behind);
+    for (name, title, gauge) in gauges::GAUGES {
+        add(name, title, Scenario::Gauge(gauge));
+    }
+    let names: Vec<_> = all.iter().map(|scenario| scenario.0.clone()).collect();
+    let chooses = |filter: &String, name: &String| match names.contains(filter) {
+        true => name == filter,
+        // Whole words, so that `own-5` does not choose `own-50`.
+        false => format!("-{name}-").contains(&format!("-{filter}-")),
     };
     all.retain(|(name, ..)| filters.is_empty() || filters.iter().any(|by| chooses(by, name)));
     all
@@ -123,10 +89,12 @@ async fn main() -> std::io::Result<ExitCode> {
     allow_many_files();
     let lab = Lab::start(options).await;
 
-    let (mut contests, mut markdown, mut last_header) = (Vec::new(), String::new(), "");
+    let (mut mixes, mut contests) = (Vec::new(), Vec::new());
+    let (mut markdown, mut last_header) = (String::new(), "");
     for (_, _, scenario) in scenarios {
         let mut keep = |contest: Contest| (CONTEST_HEADER, contests.push_mut(contest).rows());
         let (header, mut rows) = match scenario {
+            Scenario::Mix(mix) => (CONTEST_HEADER, mixes.push_mut(mix.run(&lab).await).rows()),
             Scenario::AgainstRedis(scenario) => keep(scenario.run(&lab).await),
             Scenario::AgainstCacheAside(scenario) => keep(scenario.run(&lab).await),
             Scenario::Behind => keep(behind::run(&lab).await),
@@ -141,10 +109,16 @@ async fn main() -> std::io::Result<ExitCode> {
         markdown += &rows;
     }
 
+    let summary = mixes::summary(&mixes);
+    print!("\n{summary}");
+    let leads = mixes.iter().flat_map(MixResult::leads);
+    let leads: Vec<_> = leads.chain(contests.iter().flat_map(Contest::leads)).collect();
     let out = &lab.options.out;
     fs::create_dir_all(out)?;
-    fs::write(out.join("results.md"), markdown.trim_start())?;
-    fs::write(out.join("results.svg"), chart::svg(&contests))?;
+    fs::write(out.join("results.md"), (summary + &markdown).trim_start())?;
+    fs::write(out.join("results.svg"), chart::svg(&leads))?;
     eprintln!("\nWrote results.md and results.svg in {}", out.display());
-    Ok(ExitCode::from(u8::from(contests.iter().any(Contest::has_errors))))
+    let failed =
+        mixes.iter().any(MixResult::has_errors) || contests.iter().any(Contest::has_errors);
+    Ok(ExitCode::from(u8::from(failed)))
 }

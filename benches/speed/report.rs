@@ -8,74 +8,100 @@ pub enum Measure {
     MedianLatency,
 }
 
-#[derive(Clone, Copy)]
-pub struct Target {
-    pub against: &'static str,
-    pub ratio: f64,
-}
-
-pub struct Contest {
-    pub title: &'static str,
-    pub measure: Measure,
-    pub target: Option<Target>,
-    /// Each contestant's sample from each round. Throughline is first.
-    pub results: Vec<(String, Vec<Sample>)>,
-}
-
 pub const CONTEST_HEADER: &str = "\
-| Work | Contestant | Requests/s | p50 µs | p99 µs | CPU µs a request: client, proxy, Redis, Postgres | Throughline's lead | Target |
-|---|---|--:|--:|--:|---|--:|---|
+| Work | Contestant | Requests/s | p50 µs | p99 µs | CPU µs a request: client, proxy, Redis, Postgres | Throughline's lead |
+|---|---|--:|--:|--:|---|--:|
 ";
 
 fn median(values: impl Iterator<Item = f64>) -> f64 {
     quantile(&mut values.collect::<Vec<_>>(), 0.5)
 }
 
-impl Contest {
-    /// How many times better Throughline is: the median of each round's ratio.
-    pub fn lead_over(&self, theirs: &[Sample]) -> f64 {
-        median(self.results[0].1.iter().zip(theirs).map(|(ours, theirs)| match self.measure {
+pub struct Contestant {
+    pub name: String,
+    /// One from each round.
+    pub samples: Vec<Sample>,
+}
+
+impl Contestant {
+    pub fn rate(&self) -> f64 {
+        median(self.samples.iter().map(|sample| sample.rate))
+    }
+
+    /// How many times better this contestant is: the median of each round's ratio.
+    pub fn lead_over(&self, other: &Self, measure: Measure) -> f64 {
+        median(self.samples.iter().zip(&other.samples).map(|(ours, theirs)| match measure {
             Measure::Rate => ours.rate / theirs.rate,
             Measure::MedianLatency => theirs.p50 / ours.p50,
         }))
     }
 
-    pub fn target_against(&self, name: &str) -> Option<f64> {
-        self.target.filter(|target| target.against == name).map(|target| target.ratio)
-    }
-
     pub fn has_errors(&self) -> bool {
-        self.results[0].1.iter().any(|sample| sample.errors > 0)
+        self.samples.iter().any(|sample| sample.errors > 0)
     }
 
-    pub fn rows(&self) -> String {
-        (0..self.results.len()).map(|index| self.row(index)).collect()
-    }
-
-    fn row(&self, index: usize) -> String {
-        let (name, samples) = &self.results[index];
+    pub fn row(&self, title: &str, lead: Option<f64>, measure: Measure) -> String {
+        let Self { name, samples } = self;
         let typical = |of: fn(&Sample) -> f64| number(median(samples.iter().map(of)));
         let cpu = [0, 1, 2, 3].map(|at| number(median(samples.iter().filter_map(|s| s.cpu[at]))));
-        let lead = self.lead_over(samples);
-        let (title, lead_text) = match (index, self.measure) {
-            (0, _) => (self.title, String::new()),
-            (_, Measure::Rate) => ("", format!("{}x", number(lead))),
-            (_, Measure::MedianLatency) => ("", format!("{}x on p50", number(lead))),
-        };
-        let target = self.target_against(name).map(|to| format!("{to}x, {}", verdict(lead >= to)));
+        let lead = lead.map(|lead| match measure {
+            Measure::Rate => format!("{}x", number(lead)),
+            Measure::MedianLatency => format!("{}x on p50", number(lead)),
+        });
         let errors = samples.iter().find_map(|sample| sample.first_error.as_ref()).map(|first| {
             let count: usize = samples.iter().map(|sample| sample.errors).sum();
             format!(" ({count} errors, such as `{first}`)")
         });
         format!(
-            "| {title} | {name}{} | {} | {} | {} | {} | {lead_text} | {} |\n",
+            "| {title} | {name}{} | {} | {} | {} | {} | {} |\n",
             errors.unwrap_or_default(),
-            typical(|sample| sample.rate),
+            number(self.rate()),
             typical(|sample| sample.p50),
             typical(|sample| sample.p99),
             cpu.join(" / "),
-            target.unwrap_or_default(),
+            lead.unwrap_or_default(),
         )
+    }
+}
+
+/// How many times better Throughline is in one comparison.
+pub struct Lead {
+    pub title: String,
+    pub label: String,
+    pub ratio: f64,
+}
+
+pub struct Contest {
+    pub title: &'static str,
+    pub measure: Measure,
+    /// Throughline is first.
+    pub contestants: Vec<Contestant>,
+}
+
+impl Contest {
+    fn lead_over(&self, other: &Contestant) -> f64 {
+        self.contestants[0].lead_over(other, self.measure)
+    }
+
+    pub fn leads(&self) -> Vec<Lead> {
+        let lead = |other: &Contestant| Lead {
+            title: self.title.into(),
+            label: format!("over {}", other.name),
+            ratio: self.lead_over(other),
+        };
+        self.contestants[1..].iter().map(lead).collect()
+    }
+
+    pub fn has_errors(&self) -> bool {
+        self.contestants[0].has_errors()
+    }
+
+    pub fn rows(&self) -> String {
+        let mut rows = self.contestants[0].row(self.title, None, self.measure);
+        for other in &self.contestants[1..] {
+            rows += &other.row("", Some(self.lead_over(other)), self.measure);
+        }
+        rows
     }
 }
 
@@ -83,25 +109,18 @@ pub struct Figure {
     title: String,
     value: f64,
     unit: &'static str,
-    limit: Option<f64>,
 }
 
-pub const FIGURE_HEADER: &str = "| Figure | Measured | Target |\n|---|--:|---|\n";
+pub const FIGURE_HEADER: &str = "| Figure | Measured |\n|---|--:|\n";
 
 impl Figure {
-    pub fn new(title: &str, value: f64, unit: &'static str, limit: Option<f64>) -> Self {
-        Self { title: title.into(), value, unit, limit }
+    pub fn new(title: &str, value: f64, unit: &'static str) -> Self {
+        Self { title: title.into(), value, unit }
     }
 
     pub fn row(&self) -> String {
-        let Self { title, value, unit, limit } = self;
-        let target = limit.map(|limit| format!("at most {limit}, {}", verdict(*value <= limit)));
-        format!("| {title} | {} {unit} | {} |\n", number(*value), target.unwrap_or_default())
+        format!("| {} | {} {} |\n", self.title, number(self.value), self.unit)
     }
-}
-
-fn verdict(met: bool) -> &'static str {
-    if met { "met" } else { "missed" }
 }
 
 /// About three significant digits.
