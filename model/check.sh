@@ -44,6 +44,12 @@ needs 'BARRIER STAMP' WRITERS=2 READERS=1 MEMORY
 needs EPOCH WRITERS=1 READERS=1 WAL PURGE MEMORY
 
 # These searches are over sooner than an optimising compiler would be.
+model=behind without=WITHOUT= optimise=-O0
+needs 'DELTAS LANDED LOCK SEAL ENQUEUE_CAS SETTLE_CAS' ADD
+needs STAYS_DELETED DELETE WRITES=2
+needs 'FENCE LANDED' RESTORE WRITES=2
+needs LANDED RESTORE SETS WRITES=2
+
 model=aside without=NO_ optimise=-O0
 needs 'SUSPECTS SPARE_VOTE' FILLERS=2 ROUNDS=2 CHANGES=2
 needs 'CAP OLDEST_CHANGE' FILLERS=1 CHANGES=2 BLIND
@@ -58,4 +64,6 @@ if [ "${1:-}" = full ]; then
     needs '' FILLERS=2 ROUNDS=2 CHANGES=2 HORIZON=4 BLIND
     needs '' FILLERS=2 ROUNDS=2 CHANGES=2 LOSS
     needs '' FILLERS=2 ROUNDS=5 QUICK T=3 PAUSE=2 HORIZON=7
+    model=behind optimise=-O1
+    needs '' RESTORE ADD
 fi
