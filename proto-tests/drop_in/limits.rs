@@ -1,18 +1,9 @@
 //! Bad, huge and unread traffic costs a bounded amount, and only its own sender's time.
 
-use super::{converse, start_with_users};
-use crate::harness::{Client, Proxy, Stack, USER_MAPS, USERS, encode, eventually};
+use super::{converse, peak_memory, start_with_users};
+use crate::harness::{Client, Stack, USER_MAPS, USERS, encode, eventually};
 
 const MIB: usize = 1 << 20;
-
-fn peak_memory(proxy: &Proxy) -> usize {
-    let Ok(status) = std::fs::read_to_string(format!("/proc/{}/status", proxy.process.pid()))
-    else {
-        return 0;
-    };
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    line.trim().trim_end_matches(" kB").parse::<usize>().unwrap() * 1024
-}
 
 #[tokio::test]
 async fn bad_frames_get_the_error_of_redis_after_earlier_replies() {

@@ -4,6 +4,7 @@ mod access;
 mod command_table;
 mod expiry;
 mod hidden;
+mod large_replies;
 mod limits;
 mod modes;
 mod plain;
@@ -43,4 +44,13 @@ async fn converse(client: &mut Client, script: &str) {
 
 async fn stored_name(stack: &Stack, id: u32) -> Option<String> {
     stack.sql.optional(&format!("SELECT name FROM users WHERE id = {id}")).await
+}
+
+pub fn peak_memory(proxy: &Proxy) -> usize {
+    let Ok(status) = std::fs::read_to_string(format!("/proc/{}/status", proxy.process.pid()))
+    else {
+        return 0;
+    };
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    line.trim().trim_end_matches(" kB").parse::<usize>().unwrap() * 1024
 }

@@ -21,14 +21,15 @@ use crate::net::Stream;
 use crate::resp::{self, Frame, ReplyScanner};
 
 const READ_SIZE: usize = 64 * 1024;
+const READ_PER_TURN: usize = 1024 * 1024;
 /// A buffer that one large value has stretched past this is let go.
 const KEPT_CAPACITY: usize = 1024 * 1024;
 /// Silence is counted in ticks, so that a pause of this process is not mistaken for Redis's.
 const TICKS_PER_TIMEOUT: u32 = 4;
 
 pub type PushHandler = Box<dyn FnMut(Frame) + Send>;
-/// Answers encoded commands with their replies.
-pub type Router = Box<dyn Fn(BytesMut) -> BoxFuture<'static, Bytes> + Send + Sync>;
+/// Answers encoded commands with their replies, in parts of about the given size.
+pub type Router = Box<dyn Fn(BytesMut, usize) -> BoxFuture<'static, Part> + Send + Sync>;
 
 /// A link never reconnects. What was learned over it holds for as long as it answers.
 pub struct Link {
@@ -46,14 +47,26 @@ struct Queue {
 }
 
 struct Request {
-    replies: usize,
-    sender: oneshot::Sender<Result<Bytes, RedisError>>,
+    /// How many replies are still to come.
+    owed: usize,
+    /// The replies so far are handed over once they are this large.
+    part_size: usize,
+    sender: oneshot::Sender<Result<Part, RedisError>>,
 }
 
-pub struct Replies(oneshot::Receiver<Result<Bytes, RedisError>>);
+/// The whole replies to some of a request's commands, end to end.
+pub struct Part {
+    pub replies: Bytes,
+    pub count: usize,
+    /// The next part, if any replies are left. Dropping it discards them, and their commands may
+    /// or may not run.
+    pub rest: Option<BoxFuture<'static, Result<Part, RedisError>>>,
+}
 
-impl Future for Replies {
-    type Output = Result<Bytes, RedisError>;
+pub struct FirstPart(oneshot::Receiver<Result<Part, RedisError>>);
+
+impl Future for FirstPart {
+    type Output = Result<Part, RedisError>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Self::Output> {
         let received = ready!(Pin::new(&mut self.0).poll(cx));
@@ -61,22 +74,31 @@ impl Future for Replies {
     }
 }
 
+/// All of a request's replies, end to end.
+pub struct Replies(FirstPart);
+
+impl Future for Replies {
+    type Output = Result<Bytes, RedisError>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Self::Output> {
+        Pin::new(&mut self.0).poll(cx).map_ok(|part| part.replies)
+    }
+}
+
 impl Link {
     /// The link fails if Redis owes a reply and sends nothing for `timeout`.
     pub fn spawn(connection: Connection, timeout: Duration, on_push: Option<PushHandler>) -> Self {
-        let (queue, closed) = (Arc::<Mutex<Queue>>::default(), connection.moved.child_token());
-        let driver = Driver {
-            stream: connection.stream,
-            queue: queue.clone(),
-            on_push,
-            outgoing: Vec::new(),
-            written: 0,
-            waiting: VecDeque::new(),
-            incoming: BytesMut::new(),
-            scanner: ReplyScanner::default(),
-            scanned: 0,
-            silent_ticks: 0,
-        };
+        Self::start(Driver::new(connection.stream, on_push), &connection.moved, timeout)
+    }
+
+    /// For one user at a time. Replies are left with Redis until their part is asked for.
+    pub fn spawn_unshared(connection: Connection, timeout: Duration) -> Self {
+        let driver = Driver { is_shared: false, ..Driver::new(connection.stream, None) };
+        Self::start(driver, &connection.moved, timeout)
+    }
+
+    fn start(driver: Driver, moved: &CancellationToken, timeout: Duration) -> Self {
+        let (queue, closed) = (driver.queue.clone(), moved.child_token());
         tokio::spawn(driver.run(timeout, closed.clone()));
         Self { queue, closed, router: None }
     }
@@ -97,26 +119,35 @@ impl Link {
 
     /// Queues encoded commands at once, and gives their replies as they came, end to end.
     pub fn send<'a>(&self, commands: impl IntoIterator<Item = &'a [u8]>) -> Replies {
+        Replies(self.send_in_parts(commands, usize::MAX))
+    }
+
+    /// As `send`, but a part ends with the reply that brings it to `part_size`.
+    pub fn send_in_parts<'a>(
+        &self,
+        commands: impl IntoIterator<Item = &'a [u8]>,
+        part_size: usize,
+    ) -> FirstPart {
         let (sender, receiver) = oneshot::channel();
         if let Some(router) = &self.router {
             let mut bytes = BytesMut::new();
             commands.into_iter().for_each(|command| bytes.extend_from_slice(command));
-            let replies = router(bytes);
+            let replies = router(bytes, part_size);
             tokio::spawn(async move { sender.send(Ok(replies.await)) });
-            return Replies(receiver);
+            return FirstPart(receiver);
         }
         let mut queue = self.queue.lock();
         if let Some(failure) = &queue.failure {
             let _ = sender.send(Err(failure.clone()));
         } else {
-            let replies =
+            let owed =
                 commands.into_iter().map(|bytes| queue.bytes.extend_from_slice(bytes)).count();
-            queue.requests.push(Request { replies, sender });
+            queue.requests.push(Request { owed, part_size, sender });
             if let Some(waker) = queue.waker.take() {
                 waker.wake();
             }
         }
-        Replies(receiver)
+        FirstPart(receiver)
     }
 
     /// Sends one encoded command and decodes its reply.
@@ -161,10 +192,33 @@ struct Driver {
     scanner: ReplyScanner,
     /// How much of `incoming` is whole replies to the first waiting request.
     scanned: usize,
+    scanned_replies: usize,
     silent_ticks: u32,
+    /// A shared connection is always read, since others' replies may be behind the large ones.
+    is_shared: bool,
+    /// While this is set, nothing is read. It resolves when the next part is asked for.
+    pause: Option<oneshot::Receiver<()>>,
 }
 
 impl Driver {
+    fn new(stream: Stream, on_push: Option<PushHandler>) -> Self {
+        Self {
+            stream,
+            queue: Arc::default(),
+            on_push,
+            outgoing: Vec::new(),
+            written: 0,
+            waiting: VecDeque::new(),
+            incoming: BytesMut::new(),
+            scanner: ReplyScanner::default(),
+            scanned: 0,
+            scanned_replies: 0,
+            silent_ticks: 0,
+            is_shared: true,
+            pause: None,
+        }
+    }
+
     async fn run(mut self, timeout: Duration, closed: CancellationToken) {
         let mut ticks = interval(timeout / TICKS_PER_TIMEOUT);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -177,7 +231,7 @@ impl Driver {
                 return Poll::Ready(failure);
             }
             while ticks.poll_tick(cx).is_ready() {
-                let owed = !self.waiting.is_empty();
+                let owed = !self.waiting.is_empty() && self.pause.is_none();
                 self.silent_ticks = if owed { self.silent_ticks + 1 } else { 0 };
                 if self.silent_ticks > TICKS_PER_TIMEOUT {
                     return Poll::Ready(RedisError::unavailable(format!(
@@ -227,14 +281,27 @@ impl Driver {
     }
 
     fn poll_read(&mut self, cx: &mut Context) -> Poll<RedisError> {
+        let mut read_this_turn = 0;
         loop {
+            // Large replies must be passed on, or given up, before more of them pile up.
+            if read_this_turn >= READ_PER_TURN {
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            if let Some(pause) = &mut self.pause {
+                let _ = ready!(Pin::new(pause).poll(cx));
+                self.pause = None;
+            }
             if self.incoming.capacity() - self.incoming.len() < READ_SIZE / 8 {
                 self.incoming.reserve(READ_SIZE);
             }
             let delivered =
                 match ready!(poll_read_buf(Pin::new(&mut self.stream), cx, &mut self.incoming)) {
                     Ok(0) => Err(RedisError::unavailable("Redis closed the connection")),
-                    Ok(_) => self.deliver(),
+                    Ok(read) => {
+                        read_this_turn += read;
+                        self.deliver()
+                    }
                     Err(error) => Err(RedisError::unavailable(error)),
                 };
             if let Err(failure) = delivered {
@@ -263,15 +330,35 @@ impl Driver {
                 return Err(RedisError::unavailable(format!("Redis said {}", reply.trim())));
             };
             self.scanned += len;
-            first.replies -= 1;
-            if let Some(request) = self.waiting.pop_front_if(|first| first.replies == 0) {
-                let replies = self.incoming.split_to(std::mem::take(&mut self.scanned));
-                let _ = request.sender.send(Ok(replies.freeze()));
+            self.scanned_replies += 1;
+            first.owed -= 1;
+            if first.owed == 0 || self.scanned >= first.part_size {
+                self.hand_over_part();
             }
         }
         if stretched && self.incoming.is_empty() {
             self.incoming = BytesMut::new();
         }
         Ok(())
+    }
+
+    /// Gives the first waiting request the replies that have been scanned.
+    fn hand_over_part(&mut self) {
+        let Some(request) = self.waiting.pop_front() else { return };
+        let replies = self.incoming.split_to(std::mem::take(&mut self.scanned)).freeze();
+        let mut part =
+            Part { replies, count: std::mem::take(&mut self.scanned_replies), rest: None };
+        self.pause = None;
+        if request.owed > 0 {
+            let (sender, next) = oneshot::channel();
+            let (resume, pause) = oneshot::channel();
+            self.waiting.push_front(Request { sender, ..request });
+            self.pause = (!self.is_shared).then_some(pause);
+            part.rest = Some(Box::pin(async move {
+                let _ = resume.send(());
+                FirstPart(next).await
+            }));
+        }
+        let _ = request.sender.send(Ok(part));
     }
 }

@@ -4,6 +4,7 @@ mod client;
 mod dispatch;
 mod extra;
 mod flush;
+mod forward;
 mod hidden;
 mod mapped;
 mod multi;
@@ -35,12 +36,12 @@ use crate::cache::Cache;
 use crate::config::Config;
 use crate::follower::Follower;
 use crate::net::{Accepted, Listener};
-use crate::redis::Lanes;
+use crate::redis::SharedConnections;
 use crate::redis::rules::RulesWatch;
 
 /// After a failed accept, as when the process is out of file descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
-const UNUSED_LANE_LIFE: Duration = Duration::from_secs(30);
+const UNUSED_CONNECTION_LIFE: Duration = Duration::from_secs(30);
 
 /// What all clients share.
 pub struct Shared {
@@ -49,7 +50,7 @@ pub struct Shared {
     cache: Arc<Cache>,
     follower: Follower,
     rules: RulesWatch,
-    lanes: Lanes,
+    connections: SharedConnections,
     redis_answers: AtomicBool,
     /// The highest database number that Redis is known to have.
     highest_database: AtomicU32,
@@ -78,7 +79,10 @@ impl Server {
         let shared = Arc::new(Shared {
             follower: Follower::new(cache.clone()),
             rules: RulesWatch::new(cache.endpoint.clone()),
-            lanes: Lanes::new(cache.endpoint.clone(), config.redis.command_timeout),
+            connections: SharedConnections::new(
+                cache.endpoint.clone(),
+                config.redis.command_timeout,
+            ),
             redis_answers: AtomicBool::new(false),
             highest_database: AtomicU32::new(config.redis.url.database),
             clients: AtomicUsize::new(0),
@@ -158,16 +162,16 @@ async fn serve_client(shared: Arc<Shared>, accepted: Accepted) {
 /// Follows Redis's users and its primary, and closes connections that nobody uses.
 async fn keep_house(shared: Arc<Shared>) {
     let (cache, config) = (&shared.cache, &shared.config);
-    let mut lanes_checked = std::time::Instant::now();
+    let mut last_sweep = std::time::Instant::now();
     loop {
         cache.endpoint.follow_topology().await;
         shared.redis_answers.store(shared.rules.refresh(false).await.is_ok(), Relaxed);
         cache.database.close_idle(config.postgres.idle_timeout);
         cache.standby().inspect(|standby| standby.close_idle(config.postgres.idle_timeout));
         cache.control.close_idle(config.postgres.idle_timeout);
-        if lanes_checked.elapsed() > UNUSED_LANE_LIFE {
-            lanes_checked = std::time::Instant::now();
-            shared.lanes.close_unused();
+        if last_sweep.elapsed() > UNUSED_CONNECTION_LIFE {
+            last_sweep = std::time::Instant::now();
+            shared.connections.close_unused(UNUSED_CONNECTION_LIFE);
         }
         tokio::time::sleep(cache.heartbeat_interval() * 2).await;
     }

@@ -1,5 +1,6 @@
 //! A socket with a buffer each way. An idle one holds no memory.
 
+use std::collections::VecDeque;
 use std::io;
 use std::mem::MaybeUninit;
 use std::pin::Pin;
@@ -12,22 +13,36 @@ use tokio_util::io::poll_read_buf;
 use crate::net::Stream;
 
 const READ_SIZE: usize = 16 * 1024;
+/// Output that has to wait is set aside at this size, so that no one buffer grows and is copied.
+const CHUNK_SIZE: usize = 256 * 1024;
 
 pub struct Wire {
     pub stream: Stream,
     pub input: BytesMut,
     pub output: Vec<u8>,
+    /// Earlier output, which goes first.
+    backlog: VecDeque<Vec<u8>>,
+    backlog_size: usize,
+    /// How much has been sent of the first chunk, or if there is none, of `output`.
     written: usize,
     flushed: bool,
 }
 
 impl Wire {
     pub fn new(stream: Stream) -> Self {
-        Self { stream, input: BytesMut::new(), output: Vec::new(), written: 0, flushed: true }
+        Self {
+            stream,
+            input: BytesMut::new(),
+            output: Vec::new(),
+            backlog: VecDeque::new(),
+            backlog_size: 0,
+            written: 0,
+            flushed: true,
+        }
     }
 
     pub fn unsent(&self) -> usize {
-        self.output.len() - self.written
+        self.backlog_size + self.output.len() - self.written
     }
 
     /// Ready with 0 at the end of the stream.
@@ -50,20 +65,25 @@ impl Wire {
     pub fn poll_flush(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
         while self.unsent() > 0 {
             self.flushed = false;
-            match Pin::new(&mut self.stream).poll_write(cx, &self.output[self.written..])? {
+            let next = &self.backlog.front().unwrap_or(&self.output)[self.written..];
+            match Pin::new(&mut self.stream).poll_write(cx, next)? {
                 Poll::Ready(0) => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
                 Poll::Ready(written) => self.written += written,
                 Poll::Pending => {
-                    // Only when half is sent, so that each byte is moved at most once on average.
-                    if self.written > self.unsent() {
-                        self.output.drain(..std::mem::take(&mut self.written));
+                    if self.output.len() >= CHUNK_SIZE {
+                        self.backlog_size += self.output.len();
+                        self.backlog.push_back(std::mem::take(&mut self.output));
                     }
                     return Poll::Pending;
                 }
             }
+            if let Some(sent) = self.backlog.pop_front_if(|chunk| chunk.len() == self.written) {
+                self.backlog_size -= sent.len();
+                self.written = 0;
+            }
         }
         if !self.flushed {
-            (self.output, self.written) = (Vec::new(), 0);
+            (self.output, self.backlog, self.written) = (Vec::new(), VecDeque::new(), 0);
             ready!(Pin::new(&mut self.stream).poll_flush(cx))?;
             self.flushed = true;
         }

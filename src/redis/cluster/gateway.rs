@@ -20,8 +20,9 @@ use crate::redis::{Connection, Link, Login, RedisError};
 use crate::resp::{Args, Command, Frame, Protocol, RequestScanner, Writer};
 
 const PIPE_SIZE: usize = 64 * 1024;
-/// Bounds the replies that are held at once.
+/// These two bound the replies that are held at once.
 const MAX_RUN: usize = 64;
+const MAX_RUN_BYTES: usize = 4 * 1024 * 1024;
 /// A tracking client that falls this many invalidations behind is disconnected.
 const MAX_PUSHES: usize = 256 * 1024;
 
@@ -36,6 +37,8 @@ struct Gateway {
 struct Session {
     pool: Pool,
     transaction: Transaction,
+    /// How many commands are sent at once. It shrinks when their replies are large.
+    window: usize,
 }
 
 impl Cluster {
@@ -136,7 +139,11 @@ impl Session {
         overflowed: CancellationToken,
     ) -> Self {
         let private = Private { greeting: Default::default(), caching: None, pushes, overflowed };
-        Self { pool: Pool::new(cluster, login, Some(private)), transaction: Transaction::default() }
+        Self {
+            pool: Pool::new(cluster, login, Some(private)),
+            transaction: Transaction::default(),
+            window: MAX_RUN,
+        }
     }
 
     fn reset(&mut self) -> Self {
@@ -146,7 +153,7 @@ impl Session {
             ..private
         });
         let pool = Pool::new(self.pool.cluster.clone(), Login::default(), private);
-        Self { pool, transaction: Transaction::default() }
+        Self { pool, transaction: Transaction::default(), window: MAX_RUN }
     }
 
     /// Returns how many of the commands it ran.
@@ -173,9 +180,12 @@ impl Session {
                 info.is_some_and(|info| info.role == Role::Plain && !info.blocking)
             };
             if self.pool.private.as_ref().is_some_and(|private| private.caching.is_none()) {
-                ran = commands.iter().take(MAX_RUN).take_while(is_plain).count().max(1);
+                ran = commands.iter().take(self.window).take_while(is_plain).count().max(1);
             }
-            self.pool.run(table, &commands[..ran], out).await;
+            let offered = ran;
+            ran = self.pool.run(table, &commands[..offered], out, MAX_RUN_BYTES).await;
+            let is_full = ran < offered || out.len() >= MAX_RUN_BYTES;
+            self.window = if is_full { ran } else { self.window.max(2 * ran).min(MAX_RUN) };
             if role == Role::ClientCaching && !merge::is_error(out) {
                 caching = Some(args.bytes().to_vec());
             }

@@ -18,6 +18,7 @@ use std::time::Duration;
 use arc_swap::ArcSwapOption;
 use bytes::{Buf, Bytes, BytesMut};
 use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use tokio::sync::OnceCell;
 
 pub use self::layout::{Layout, Node, slot_of};
@@ -25,7 +26,7 @@ use self::pool::Pool;
 use self::survey::Survey;
 use super::commands::CommandTable;
 use super::connector::Connector;
-use super::{Connection, Link, Login, RedisError};
+use super::{Connection, Link, Login, Part, RedisError};
 use crate::batch::Batcher;
 use crate::config::RedisConfig;
 use crate::net::Address;
@@ -103,19 +104,14 @@ impl Cluster {
 
     /// A link for clients to share. Each request takes its own way, so a slow node holds up only
     /// those that need it.
-    pub async fn lane(self: &Arc<Self>, login: &Login) -> Result<Link, RedisError> {
+    pub async fn routed_link(self: &Arc<Self>, login: &Login) -> Result<Link, RedisError> {
         let pool = Arc::new(Pool::new(self.clone(), login.clone(), None));
         let table = self.commands().await?;
         pool.link_for(None).await?;
-        Ok(Link::routed(Box::new(move |mut bytes| {
+        Ok(Link::routed(Box::new(move |mut bytes, part_size| {
+            let commands = take_commands(&mut bytes, &mut RequestScanner::default());
             let (pool, table) = (pool.clone(), table.clone());
-            let run = async move {
-                let mut replies = Vec::new();
-                let commands = take_commands(&mut bytes, &mut RequestScanner::default());
-                pool.run(&table, &commands, &mut replies).await;
-                replies.into()
-            };
-            run.boxed()
+            Pipeline { pool, table, commands, part_size }.run(usize::MAX)
         })))
     }
 
@@ -127,6 +123,29 @@ impl Cluster {
             Ok(Arc::new(CommandTable::parse(&reply)))
         };
         self.commands.get_or_try_init(read).await.cloned()
+    }
+}
+
+/// The commands of one request that have yet to be answered.
+struct Pipeline {
+    pool: Arc<Pool>,
+    table: Arc<CommandTable>,
+    commands: Vec<Command>,
+    part_size: usize,
+}
+
+impl Pipeline {
+    /// Runs at most `limit` commands now, and the rest when their part is asked for.
+    fn run(mut self, limit: usize) -> BoxFuture<'static, Part> {
+        Box::pin(async move {
+            let (commands, mut replies) =
+                (&self.commands[..limit.min(self.commands.len())], vec![]);
+            let count = self.pool.run(&self.table, commands, &mut replies, self.part_size).await;
+            self.commands.drain(..count);
+            let is_done = self.commands.is_empty();
+            let rest = (!is_done).then(|| self.run(2 * count).map(Ok).boxed());
+            Part { replies: replies.into(), count, rest }
+        })
     }
 }
 

@@ -61,18 +61,30 @@ impl Sent {
             Err(cause) => return Answer::Final(error(&cause.unsent())),
         };
         loop {
-            let len = ReplyScanner::default().scan(&replies).ok().flatten();
-            let reply = replies.split_to(len.unwrap_or(replies.len()));
-            if reply.starts_with(b"-CLUSTERDOWN") {
-                return Answer::Final(error(CLUSTER_DOWN));
-            }
-            match Redirect::parse(&reply) {
-                Some(redirect) => return Answer::Redirected(redirect, reply),
-                None if replies.is_empty() => return Answer::Final(reply),
-                None => {}
+            match Answer::of(take_reply(&mut replies)) {
+                Answer::Final(reply) if !replies.is_empty() && reply != error(CLUSTER_DOWN) => {}
+                answer => return answer,
             }
         }
     }
+}
+
+impl Answer {
+    pub fn of(reply: Bytes) -> Self {
+        if reply.starts_with(b"-CLUSTERDOWN") {
+            return Self::Final(error(CLUSTER_DOWN));
+        }
+        match Redirect::parse(&reply) {
+            Some(redirect) => Self::Redirected(redirect, reply),
+            None => Self::Final(reply),
+        }
+    }
+}
+
+/// Takes the first of several whole replies.
+pub fn take_reply(replies: &mut Bytes) -> Bytes {
+    let len = ReplyScanner::default().scan(replies).ok().flatten();
+    replies.split_to(len.unwrap_or(replies.len()))
 }
 
 impl Redirect {

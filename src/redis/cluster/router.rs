@@ -1,21 +1,29 @@
 //! Runs one client's commands across the nodes, in order.
 
 use std::collections::hash_map::{Entry, HashMap};
+use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::future::join_all;
+use indexmap::IndexMap;
 
 use super::merge::{self, Merge, error};
 use super::pool::Pool;
-use super::redirect::{Answer, Errand};
+use super::redirect::{Answer, Errand, take_reply};
 use super::route::{self, Route};
-use crate::redis::RedisError;
 use crate::redis::commands::{CommandInfo, CommandTable, Role};
+use crate::redis::{Link, RedisError};
 use crate::resp::{self, Args, Command, Frame, elements};
 
 /// A SCAN cursor is a node's own cursor times this, plus the node's position.
 const CURSOR_NODES: u64 = 1024;
+/// A write cannot be run again, so all their replies must be kept, however large.
+const MAX_WRITES_TOGETHER: usize = 16;
 /// Larger scripts are left to the client to send again.
 const MAX_REMEMBERED_SCRIPT: usize = 128 * 1024;
+
+/// An encoded command, and the slot of its keys if it has any.
+type Addressed<'a> = (Option<usize>, &'a [u8]);
 
 struct Step<'a> {
     args: Args<'a>,
@@ -45,23 +53,33 @@ fn wave_length(steps: &[Step]) -> usize {
     let reads = plain().take_while(|step| step.info.is_some_and(|info| info.read_only)).count();
     let key = steps.first().and_then(Step::only_key);
     let on_one_key = plain().take_while(|step| key.is_some() && step.only_key() == key).count();
-    reads.max(on_one_key).max(1)
+    reads.max(on_one_key.min(MAX_WRITES_TOGETHER)).max(1)
 }
 
 impl Pool {
-    /// Appends a reply for each command.
-    pub async fn run(&self, table: &CommandTable, commands: &[Command], out: &mut Vec<u8>) {
+    /// Appends about `enough` bytes of replies at most, and returns how many commands it answered:
+    /// at least one. Of the others, only reads may have been sent.
+    pub async fn run(
+        &self,
+        table: &CommandTable,
+        commands: &[Command],
+        out: &mut Vec<u8>,
+        enough: usize,
+    ) -> usize {
         let mut steps = Vec::with_capacity(commands.len());
         for args in commands.iter().map(Command::args) {
             let info = table.find(args).map(|info| &**info);
             steps.push(Step { args, info, route: Route::of(info, args) });
         }
-        let mut rest = &steps[..];
-        while let Some(wave) = rest.split_off(..wave_length(rest)) {
+        let (mut answered, full) = (0, out.len().saturating_add(enough.max(1)));
+        while answered < steps.len() && out.len() < full {
+            let rest = &steps[answered..];
+            let wave = &rest[..wave_length(rest)];
             if let [step] = wave {
                 let reply = self.run_alone(step).await.unwrap_or_else(|e| error(&e.unsent()));
                 let name = step.info.map_or("", |info| &info.name);
                 out.extend_from_slice(&merge::disguise(name, reply));
+                answered += 1;
                 continue;
             }
             let only_reads = wave.iter().all(|step| step.info.is_some_and(|info| info.read_only));
@@ -70,41 +88,93 @@ impl Pool {
                 let slot = if let Route::One(slot) = step.route { slot } else { None };
                 commands.push((slot, step.args.bytes()));
             }
-            for reply in self.run_together(&commands, only_reads).await {
-                out.extend_from_slice(&reply);
+            let replies = match only_reads {
+                true => self.read_together(&commands, full - out.len()).await,
+                false => self.run_together(&commands).await,
+            };
+            replies.iter().for_each(|reply| out.extend_from_slice(reply));
+            answered += replies.len();
+            if replies.len() < wave.len() {
+                break;
             }
         }
+        answered
     }
 
-    async fn run_together(
-        &self,
-        commands: &[(Option<usize>, &[u8])],
-        only_reads: bool,
-    ) -> Vec<Bytes> {
-        let (mut sent, mut links) = (Vec::with_capacity(commands.len()), HashMap::new());
-        for &(slot, command) in commands {
-            // A new layout in mid-wave would let a command reach the new owner before an earlier one.
-            let link = match links.entry(slot) {
-                Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(place) => place.insert(self.link_for(slot).await),
-            };
+    /// One link for each slot, chosen once: with a new layout half way, a command could reach the
+    /// slot's new owner before an earlier one.
+    async fn links_for(&self, commands: &[Addressed<'_>]) -> Vec<Result<Arc<Link>, RedisError>> {
+        let (mut links, mut by_slot) = (Vec::with_capacity(commands.len()), HashMap::new());
+        for &(slot, _) in commands {
+            links.push(match by_slot.entry(slot) {
+                Entry::Occupied(known) => Result::clone(known.get()),
+                Entry::Vacant(place) => place.insert(self.link_for(slot).await).clone(),
+            });
+        }
+        links
+    }
+
+    async fn run_together(&self, commands: &[Addressed<'_>]) -> Vec<Bytes> {
+        let links = self.links_for(commands).await;
+        let mut sent = Vec::with_capacity(commands.len());
+        for (link, &(_, command)) in links.iter().zip(commands) {
             sent.push(self.send(link, false, &[command]));
         }
-        let (mut replies, mut moved) = (Vec::with_capacity(commands.len()), Vec::new());
+        let mut replies = Vec::with_capacity(commands.len());
         for (sent, &(slot, command)) in sent.into_iter().zip(commands) {
-            let commands = [command];
-            let errand = Errand::new(slot, &commands);
             replies.push(match sent.answer().await {
-                // It may have read a key before an earlier, redirected command did.
-                Answer::Final(_) if only_reads && moved.contains(&slot) => {
-                    self.run_errand(errand).await
+                Answer::Final(reply) => reply,
+                Answer::Redirected(redirect, _) => {
+                    self.follow(Errand::new(slot, &[command]), Some(redirect)).await.0
                 }
+            });
+        }
+        replies
+    }
+
+    /// Returns the replies to the first reads, at least one and about `enough` bytes at most.
+    async fn read_together(&self, reads: &[Addressed<'_>], enough: usize) -> Vec<Bytes> {
+        let links = self.links_for(reads).await;
+        let mut by_node = IndexMap::<_, (&Link, Vec<&[u8]>)>::new();
+        let node_of = |link: &Arc<Link>| Arc::as_ptr(link).addr();
+        for (link, &(_, read)) in links.iter().zip(reads) {
+            if let Ok(link) = link {
+                by_node.entry(node_of(link)).or_insert((link, Vec::new())).1.push(read);
+            }
+        }
+        let share = enough / by_node.len().max(1);
+        let mut asking = Vec::with_capacity(by_node.len());
+        for (link, reads) in by_node.values() {
+            let first = link.send_in_parts(reads.iter().copied(), share);
+            asking.push(async { first.await.map(|part| part.replies) });
+        }
+        let mut answers = join_all(asking).await;
+
+        let (mut replies, mut moved, mut size) = (Vec::with_capacity(reads.len()), Vec::new(), 0);
+        for (link, &(slot, read)) in links.iter().zip(reads) {
+            let position = link.as_ref().map(|link| by_node.get_index_of(&node_of(link)));
+            let answer = match position.map(|at| at.map(|at| &mut answers[at])) {
+                Ok(Some(Ok(kept))) if !kept.is_empty() => Answer::of(take_reply(kept)),
+                Ok(Some(Err(cause))) => Answer::Final(error(&cause.lost())),
+                Err(cause) => Answer::Final(error(&cause.unsent())),
+                Ok(_) => break,
+            };
+            let read = [read];
+            let errand = Errand::new(slot, &read);
+            let reply = match answer {
+                // It may have read a key before an earlier, redirected command did.
+                Answer::Final(_) if moved.contains(&slot) => self.run_errand(errand).await,
                 Answer::Final(reply) => reply,
                 Answer::Redirected(redirect, _) => {
                     moved.push(slot);
                     self.follow(errand, Some(redirect)).await.0
                 }
-            });
+            };
+            size += reply.len();
+            replies.push(reply);
+            if size >= enough {
+                break;
+            }
         }
         replies
     }
@@ -123,7 +193,7 @@ impl Pool {
                 parts
                     .iter()
                     .for_each(|(slot, part)| commands.push((Some(*slot), part.args().bytes())));
-                merge.apply(&self.run_together(&commands, false).await)
+                merge.apply(&self.run_together(&commands).await)
             }
             Route::Everywhere(merge) => {
                 self.everywhere(*args, merge, name.starts_with("wait")).await?
