@@ -12,7 +12,7 @@ async fn a_composite_key_names_one_row() {
     )
     .await;
     let proxy = stack
-        .proxy(&write_through("stock:<shop>:<item>", "stock", "string = 'count'"))
+        .proxy(&write_through("stock:<shop>:<item...>", "stock", "string = 'count'"))
         .start()
         .await;
     let all = "MGET stock:1:jam stock:2:tea stock:2:jam stock:2:a:b";

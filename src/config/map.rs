@@ -9,6 +9,7 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 
 use super::ConfigError;
+use super::keys::{PlainKeys, Segment, parse_pattern};
 use super::reader::Section;
 use super::values::{self, duration, one_of};
 
@@ -18,6 +19,8 @@ pub struct MapConfig {
     pub origin: String,
     pub key: String,
     pub pattern: Vec<Segment>,
+    /// The keys that it must leave alone, though its pattern may match them.
+    pub plain_keys: PlainKeys,
     pub table: TableName,
     pub mode: Mode,
     pub shape: Shape,
@@ -28,12 +31,6 @@ pub struct MapConfig {
     pub also_evict_on: Vec<AlsoEvictOn>,
     pub ignore_columns: Vec<String>,
     pub fill_timeout: Duration,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Segment {
-    Literal(String),
-    Column(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -149,10 +146,16 @@ const SETTINGS: &[&str] = &[
     "fill_timeout",
 ];
 
-pub(super) fn read_all(root: &Section, key_prefix: &str) -> Result<Vec<MapConfig>, ConfigError> {
+pub(super) fn read_all(
+    root: &Section,
+    key_prefix: &str,
+    plain_keys: &PlainKeys,
+) -> Result<Vec<MapConfig>, ConfigError> {
+    // Or a row could name one of the proxy's own keys, and a change to it would evict that.
+    let plain_keys = plain_keys.with_all_under(key_prefix);
     let mut maps: Vec<MapConfig> = Vec::new();
     for section in root.sections("map", SETTINGS)? {
-        let map = read(&section)?;
+        let map = read(&section, &plain_keys)?;
         if let Some(earlier) = maps.iter().find(|earlier| earlier.key == map.key) {
             let problem =
                 format!("{:?} is already mapped at {}; change one key", map.key, earlier.origin);
@@ -169,7 +172,7 @@ pub(super) fn read_all(root: &Section, key_prefix: &str) -> Result<Vec<MapConfig
     Ok(maps)
 }
 
-fn read(map: &Section) -> Result<MapConfig, ConfigError> {
+fn read(map: &Section, plain_keys: &PlainKeys) -> Result<MapConfig, ConfigError> {
     let key = map
         .scalar("key", values::text)?
         .ok_or_else(|| map.missing("key", "add a pattern such as key = \"user:<id>\""))?;
@@ -191,6 +194,7 @@ fn read(map: &Section) -> Result<MapConfig, ConfigError> {
     }
     Ok(MapConfig {
         origin: map.origin(),
+        plain_keys: plain_keys.near(&pattern),
         filter: map.scalar("where", values::text)?,
         cache_ttl: map.scalar("cache_ttl", duration)?.unwrap_or(Duration::from_hours(1)),
         expires_at_column: map.scalar("expires_at_column", values::text)?,
@@ -208,46 +212,8 @@ fn read(map: &Section) -> Result<MapConfig, ConfigError> {
     })
 }
 
-fn parse_pattern(key: &str) -> Result<Vec<Segment>, String> {
-    let unpaired = || format!("{key:?} has an unpaired < or >; write each column as <name>");
-    let mut pattern = Vec::new();
-    let mut rest = key;
-    while let Some((literal, after)) = rest.split_once('<') {
-        let (column, after) = after.split_once('>').ok_or_else(unpaired)?;
-        if literal.contains('>') || column.contains('<') {
-            return Err(unpaired());
-        }
-        if column.is_empty() {
-            return Err(format!("{key:?} has an empty <>; put a column's name in it"));
-        }
-        if placeholders(&pattern).any(|earlier| earlier == column) {
-            return Err(format!("{key:?} has <{column}> twice; use each column once"));
-        }
-        if !literal.is_empty() {
-            pattern.push(Segment::Literal(literal.to_owned()));
-        } else if !pattern.is_empty() {
-            return Err(format!("{key:?} has adjacent columns; put a separator such as : between"));
-        }
-        pattern.push(Segment::Column(column.to_owned()));
-        rest = after;
-    }
-    if rest.contains('>') {
-        return Err(unpaired());
-    }
-    if pattern.is_empty() {
-        return Err(format!("{key:?} names no column; add a placeholder, as in \"user:<id>\""));
-    }
-    if !rest.is_empty() {
-        pattern.push(Segment::Literal(rest.to_owned()));
-    }
-    Ok(pattern)
-}
-
 fn placeholders(pattern: &[Segment]) -> impl Iterator<Item = &str> {
-    pattern.iter().filter_map(|segment| match segment {
-        Segment::Column(column) => Some(column.as_str()),
-        Segment::Literal(_) => None,
-    })
+    pattern.iter().filter_map(Segment::column)
 }
 
 fn refuse_settings_of_other_modes(map: &Section, mode: Mode) -> Result<(), ConfigError> {

@@ -1,5 +1,6 @@
 //! The configuration file and its environment overrides, checked as far as needs no server.
 
+mod keys;
 mod map;
 mod postgres_url;
 mod reader;
@@ -13,7 +14,8 @@ mod values;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-pub use map::{AlsoEvictOn, MapConfig, Member, Mode, OnDel, Segment, Shape, TableName};
+pub use keys::{PlainKeys, Segment, parse_pattern};
+pub use map::{AlsoEvictOn, MapConfig, Member, Mode, OnDel, Shape, TableName};
 pub use postgres_url::{PostgresUrl, SslMode};
 pub use redis_url::{RedisUrl, Topology};
 
@@ -44,6 +46,7 @@ pub struct Config {
     pub postgres: PostgresConfig,
     pub changes: Changes,
     pub local_cache: LocalCacheConfig,
+    pub plain_keys: PlainKeys,
     pub maps: Vec<MapConfig>,
 }
 

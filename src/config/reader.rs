@@ -100,6 +100,11 @@ impl<'a> Section<'a> {
     fn refuse_unknown_settings(&self, known: &[&str]) -> Result<()> {
         match self.table.keys().find(|key| !known.contains(&key.get_ref().as_ref())) {
             None => Ok(()),
+            // TOML puts a line that follows a heading into that table.
+            Some(key) if key.get_ref() == "plain_keys" => Err(self.error(
+                "plain_keys",
+                "is a top-level setting; move it above the file's first [heading]",
+            )),
             Some(key) => Err(ConfigError(format!(
                 "{}: unknown setting `{}`; remove it, or use one of: {}",
                 self.document.origin(key.span()),
@@ -150,6 +155,15 @@ impl<'a> Section<'a> {
             |value: &Spanned<DeValue>| T::deserialize(ValueDeserializer::from(value.clone()));
         let value = self.table.get(name).map(read).transpose();
         value.map_err(|_| self.error(name, format!("has the wrong form; write {expected}")))
+    }
+
+    /// A list of strings, empty if there is none. A variable holds it as JSON.
+    pub fn list(&self, name: &str, expected: &str) -> Result<Vec<String>> {
+        match self.variable(name) {
+            Some(text) => serde_json::from_str(text)
+                .map_err(|_| self.error(name, format!("has the wrong form; write {expected}"))),
+            None => Ok(self.structured(name, expected)?.unwrap_or_default()),
+        }
     }
 
     /// The path of a readable file. One written in the configuration is relative to it.

@@ -10,7 +10,7 @@ use super::values::{
 };
 use super::{
     Changes, Config, ConfigError, Limits, ListenerTls, LocalCacheConfig, LogConfig, LogFormat,
-    Mode, PostgresConfig, PostgresUrl, RedisConfig, RedisUrl, Source, Topology, map,
+    Mode, PlainKeys, PostgresConfig, PostgresUrl, RedisConfig, RedisUrl, Source, Topology, map,
 };
 use crate::net::Address;
 
@@ -26,6 +26,7 @@ pub fn read(document: &Document) -> Result<Config> {
         "listen",
         "http_listen",
         "allow_non_atomic_multi",
+        "plain_keys",
         "threads",
         "shutdown_timeout",
         "tls",
@@ -39,7 +40,8 @@ pub fn read(document: &Document) -> Result<Config> {
     ])?;
     let redis = redis(&root)?;
     let changes = changes(&root)?;
-    let maps = map::read_all(&root, &redis.key_prefix)?;
+    let plain_keys = PlainKeys::new(root.list("plain_keys", "a list such as [\"sess:*:lock\"]")?);
+    let maps = map::read_all(&root, &redis.key_prefix, &plain_keys)?;
     if let Some(map) = maps.iter().find(|map| map.mode == Mode::WriteBehind)
         && matches!(redis.url.topology, Topology::Cluster(_))
     {
@@ -68,6 +70,7 @@ pub fn read(document: &Document) -> Result<Config> {
         limits: limits(&root)?,
         postgres: postgres(&root)?,
         local_cache: local_cache(&root, &changes)?,
+        plain_keys,
         maps,
         redis,
         changes,

@@ -44,6 +44,11 @@ fn a_bad_map_is_reported_with_its_line_and_fix() {
         ("key='<a><b>'\nmode='aside'", "t.toml:7", "adjacent"),
         ("key='<a>:<a>'\nmode='aside'", "t.toml:7", "twice"),
         ("key='u:<id'\nmode='aside'", "t.toml:7", "unpaired"),
+        ("key='u:*'\nmode='aside'", "t.toml:7", "<name...>"),
+        ("key='u:<id>:*'\nmode='aside'", "t.toml:7", "is no wildcard"),
+        ("key='u:<...>'\nmode='aside'", "t.toml:7", "empty"),
+        ("key='<a>:<a...>'\nmode='aside'", "t.toml:7", "twice"),
+        ("key='u:<id>'\nplain_keys=['a']", "t.toml:8", "top-level"),
         ("key='throughline:<id>'\nmode='aside'", "t.toml:7", "the proxy's own"),
     ];
     for (settings, origin, words) in cases {
@@ -57,6 +62,8 @@ fn variables_override_the_file_and_answer_for_their_own_errors() {
     let config = read(URLS, &[("THROUGHLINE_POSTGRES_POOL_SIZE", "3")]).unwrap();
     assert_eq!(config.postgres.pool_size, 3);
     assert_eq!(read(URLS, &[("THROUGHLINE_HTTP_LISTEN", "")]).unwrap().http_listen, None);
+    let listed = read(URLS, &[("THROUGHLINE_PLAIN_KEYS", r#"["a:*"]"#)]).unwrap();
+    assert!(listed.plain_keys.contains(b"a:1"));
     for variable in ["THROUGHLINE_LOCAL_CACHE_READ_LEASE", "THROUGHLINE_REDIS_TIMEOT"] {
         assert!(read(URLS, &[(variable, "1h")]).unwrap_err().starts_with(variable));
     }

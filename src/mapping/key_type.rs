@@ -2,11 +2,13 @@
 
 use std::borrow::Cow;
 
+use serde::{Deserialize, Serialize};
+
 use super::table::{Column, oid};
 use crate::resp::parse_integer;
 
 /// A type whose equality the proxy can reproduce without asking Postgres.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum KeyType {
     Integer {
         max: i64,
@@ -37,6 +39,11 @@ impl KeyType {
             oid::BOOL => Some(Self::Boolean),
             _ => column.enum_labels.clone().map(Self::Enum),
         }
+    }
+
+    /// Whether it is text, or may turn out to be.
+    pub fn is_text(&self) -> bool {
+        matches!(self, Self::Text { .. } | Self::Unknown)
     }
 
     pub fn name(&self) -> &'static str {

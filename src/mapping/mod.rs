@@ -3,11 +3,13 @@
 pub mod bind;
 pub mod draft;
 pub mod fit;
+mod hiding;
 pub mod key_type;
 pub mod map;
 pub mod ops;
 pub mod pattern;
 mod prefixes;
+pub mod routing;
 pub mod schema;
 pub mod shape;
 pub mod slot;

@@ -5,16 +5,17 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::hiding::refuse_hidden_maps;
 use super::map::{Key, Map, Relation, Row};
 use super::pattern::Pattern;
-use super::prefixes::Prefixes;
+use super::routing::{Place, Router};
 use crate::config::MapConfig;
 
 #[derive(Debug, Default)]
 pub struct Schema {
     pub routes: Vec<Route>,
     pub dependents: Vec<Dependent>,
-    prefixes: Prefixes,
+    pub router: Router,
 }
 
 #[derive(Debug)]
@@ -35,9 +36,9 @@ pub struct Dependent {
 }
 
 impl Schema {
-    pub(super) fn new(routes: Vec<Route>, dependents: Vec<Dependent>) -> Self {
-        let prefixes = Prefixes::new(routes.iter().map(|route| route.pattern.prefix()));
-        Self { routes, dependents, prefixes }
+    pub(super) fn new(mut routes: Vec<Route>, mut dependents: Vec<Dependent>) -> Self {
+        refuse_hidden_maps(&mut routes, &mut dependents);
+        Self { router: Router::new(&routes), routes, dependents }
     }
 
     /// The schema before the catalog has been read: keys that may be mapped get `reason`.
@@ -46,17 +47,34 @@ impl Schema {
         Self::new(routes, Vec::new())
     }
 
-    /// The first route that `key` matches, and the key's normal form.
+    /// What a client's key is.
+    #[inline]
+    pub fn place<'k>(&self, key: &'k [u8]) -> Place<'_, 'k> {
+        self.router.place(&self.routes, key)
+    }
+
+    /// The route that `key` belongs to, and the key's normal form.
     #[inline]
     pub fn route<'k>(&self, key: &'k [u8]) -> Option<(&Route, Cow<'k, [u8]>)> {
-        let mut routes = self.prefixes.candidates(key).iter().map(|&nth| &self.routes[nth]);
-        routes.find_map(|route| Some((route, route.pattern.normalise(key)?)))
+        match self.place(key) {
+            Place::Mapped(route, name) => Some((route, name)),
+            _ => None,
+        }
     }
 
     /// `None` for a key that is unmapped, or whose map cannot be used.
     pub fn key(&self, key: &[u8]) -> Option<Key> {
         let (route, name) = self.route(key)?;
         Some(Key { map: route.map.as_ref().ok()?.clone(), name: Bytes::copy_from_slice(&name) })
+    }
+
+    /// The key of a queued write, which may have been queued when its map took more keys.
+    pub fn queued_key(&self, name: &[u8]) -> Option<Key> {
+        self.key(name).filter(|key| key.map.writes_behind()).or_else(|| {
+            let mut maps = self.maps().filter(|map| map.writes_behind());
+            let map = maps.find(|map| map.pattern.matches_across_colons(name))?;
+            Some(Key { map: map.clone(), name: Bytes::copy_from_slice(name) })
+        })
     }
 
     pub fn maps(&self) -> impl Iterator<Item = &Arc<Map>> {
@@ -90,11 +108,24 @@ impl Schema {
         })
     }
 
-    /// The key of `map` for these placeholder values, unless an earlier map has that key.
+    /// The key of `map` that a change to the row with these placeholder values makes stale.
     pub fn render(&self, map: &Arc<Map>, values: &[impl AsRef<[u8]>]) -> Option<Key> {
-        let name = map.pattern.render(values)?;
-        let owner = self.route(&name)?.0.map.as_ref().ok()?;
-        Arc::ptr_eq(owner, map).then(|| Key { map: map.clone(), name: name.into() })
+        if map.loads_rows() {
+            // A copy may be stored here, so the key must lead back to this map and row.
+            let name = map.pattern.render(values)?;
+            let owner = self.route(&name)?.0.map.as_ref().ok()?;
+            return Arc::ptr_eq(owner, map).then(|| Key { map: map.clone(), name: name.into() });
+        }
+        // The application stores under the key that it builds, whichever row that seems to name.
+        let built = map.pattern.fill_in(values);
+        match self.place(&built) {
+            Place::Mapped(..) => self.key(&built).filter(|key| !key.map.loads_rows()),
+            Place::PlainAcrossColon(route) => {
+                self.router.warn_of_eviction(route);
+                Some(Key { map: map.clone(), name: built.into() })
+            }
+            Place::Plain | Place::Refused(_) => None,
+        }
     }
 
     pub fn key_of_row(&self, dependent: &Dependent, row: &Row) -> Option<Key> {

@@ -8,6 +8,7 @@ use crate::cache::Wanted;
 use crate::cache::scripts::Names;
 use crate::mapping::map::Key;
 use crate::mapping::ops::{Kind, Op};
+use crate::mapping::routing::Place;
 use crate::mapping::schema::Schema;
 use crate::mapping::unit::Reach;
 use crate::redis::acl::User;
@@ -70,11 +71,10 @@ impl Context {
         if self.maps_apply {
             info.keys(args, |position, _| {
                 let key = args.get(position).unwrap_or_default();
-                match self.schema.route(key).map(|(route, name)| (&route.map, name)) {
-                    _ if self.is_reserved(key) => odd = true,
-                    None => unmapped = true,
-                    Some((Ok(map), name)) => wanted.push(Wanted { map, name }),
-                    Some((Err(_), _)) => odd = true,
+                match self.look_up(key) {
+                    Ok(None) => unmapped = true,
+                    Ok(Some(key)) => wanted.push(key),
+                    Err(_) => odd = true,
                 }
             });
         }
@@ -159,13 +159,23 @@ impl Context {
 
     /// The mapped key of this name, if it is one. An error if clients may not use it now.
     pub fn key(&self, name: &[u8]) -> Result<Option<Key>, String> {
+        Ok(self.look_up(name)?.map(|wanted| wanted.to_key()))
+    }
+
+    #[inline]
+    fn look_up<'a>(&'a self, name: &'a [u8]) -> Result<Option<Wanted<'a>>, String> {
         if self.is_reserved(name) {
             return Err(self.reserved("keys"));
         }
-        match self.schema.route(name) {
-            None => Ok(None),
-            Some((route, name)) => match &route.map {
-                Ok(map) => Ok(Some(Wanted { map, name }.to_key())),
+        match self.schema.place(name) {
+            Place::Plain => Ok(None),
+            Place::PlainAcrossColon(route) => {
+                self.schema.router.warn_of_plain_use(route);
+                Ok(None)
+            }
+            Place::Refused(misfit) => Err(self.schema.router.refuse(misfit)),
+            Place::Mapped(route, name) => match &route.map {
+                Ok(map) => Ok(Some(Wanted { map, name })),
                 Err(fault) => Err(format!("ERR this key's map cannot be used: {fault}")),
             },
         }

@@ -14,7 +14,11 @@ impl Server {
     /// Switches to the maps and certificates of `config`, unless any of them has a fault.
     pub async fn reload(&self, config: Config) -> anyhow::Result<()> {
         let (cache, running) = (&self.shared.cache, &self.shared.config);
-        let candidate = Config { maps: config.maps.clone(), ..running.clone() };
+        let candidate = Config {
+            maps: config.maps.clone(),
+            plain_keys: config.plain_keys.clone(),
+            ..running.clone()
+        };
         // A half-written file must not take TLS off a connection that has it.
         anyhow::ensure!(
             config.tls.is_some() == running.tls.is_some()
@@ -24,7 +28,8 @@ impl Server {
         let dialer = Dialer::new(&config.redis)?;
         config.tls.as_ref().map(tls::server_config).transpose()?;
         // Certificates must be renewable while a server is down, perhaps for want of them.
-        let maps_differ = candidate.maps != cache.config().maps;
+        let maps_differ = candidate.maps != cache.config().maps
+            || candidate.plain_keys != cache.config().plain_keys;
         if maps_differ && !candidate.maps.is_empty() {
             self.admit_maps(&candidate).await?;
         }
