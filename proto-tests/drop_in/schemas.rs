@@ -121,7 +121,7 @@ async fn names_are_literal_and_keys_are_normalised() {
         CREATE TABLE pages (path text PRIMARY KEY, body text)"#;
     let maps =
         map("o:<Tenant>:<select>", "My Shop.Order", r#"json = { n = 'Note "x"', o = 'other' }"#)
-            + &map("page:<path>", "pages", "string = 'body'");
+            + &map("page:<path...>", "pages", "string = 'body'");
     let (stack, _proxy, mut client) = start(schema, &maps).await;
     let tenant = "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11";
     for (key, json) in [(7, r#"{"n":"a","o":"b"}"#), (7, r#"{"n":"c"}"#)] {

@@ -40,7 +40,8 @@ impl Cache {
 
     /// Switches to another configuration's maps, which the caller has checked.
     pub async fn replace_maps(&self, from: &Config) -> Result<(), DbError> {
-        let config = Config { maps: from.maps.clone(), ..Config::clone(&self.config()) };
+        let (maps, plain_keys) = (from.maps.clone(), from.plain_keys.clone());
+        let config = Config { maps, plain_keys, ..Config::clone(&self.config()) };
         self.config.store(Arc::new(config));
         self.maps_changed.notify_waiters();
         self.rebind().await.map(drop)

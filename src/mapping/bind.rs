@@ -9,6 +9,7 @@ use super::fit::{self, value_columns};
 use super::key_type::KeyType;
 use super::map::{Field, Form, Layout, Lookup, Map, Relation};
 use super::pattern::Pattern;
+use super::routing::key_rules;
 use super::schema::{Dependent, Route, Schema};
 use super::stats::Stats;
 use super::table::Table;
@@ -212,10 +213,10 @@ impl Binder<'_> {
             _ => Vec::new(),
         };
         let description = serde_json::json!([
-            [map.key, map.filter, map.expires_at_column, map.ignore_columns],
+            [key_rules(map, pattern), map.filter, map.expires_at_column, map.ignore_columns],
             [map.mode == Mode::Aside, map.mode == Mode::WriteBehind, map.fill_timeout],
             [matches!(map.shape, Shape::Json(_)), members, value_columns(map)],
-            earlier.map(Pattern::signature).collect::<Vec<_>>(),
+            earlier.map(Pattern::description).collect::<Vec<_>>(),
             [self.config.changes.source == Source::Wal],
             self.config.local_cache.read_lease,
             origins.iter().map(|(table, key)| (&table.signature, key)).collect::<Vec<_>>(),

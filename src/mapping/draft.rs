@@ -87,7 +87,10 @@ impl<'a> Draft<'a> {
     /// The same for a key whose row is changed without a command.
     pub fn expect_change(&mut self, key: &Key) -> usize {
         let slot = self.slot_of(key);
-        self.affect(key.clone(), Some(slot));
+        // A write may have been queued under a name that its map no longer takes.
+        if self.schema.key(&key.name).as_ref() == Some(key) {
+            self.affect(key.clone(), Some(slot));
+        }
         if self.has_other_maps(&key.map.lookup) {
             self.affect_keys_of(slot, &self.key_as_row(slot));
         }

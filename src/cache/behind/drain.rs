@@ -86,8 +86,7 @@ impl Drainer {
                 return Ok(());
             }
             let schema = self.cache.schema();
-            let keys = names.iter().filter_map(|name| schema.key(name));
-            let keys: Vec<_> = keys.filter(|key| key.map.writes_behind()).collect();
+            let keys: Vec<_> = names.iter().filter_map(|name| schema.queued_key(name)).collect();
             if keys.len() < names.len() {
                 self.complain("this proxy has no usable write-behind map for some pending keys");
             }
