@@ -8,8 +8,8 @@ use std::{fmt, fs};
 
 use fastrand::Rng;
 
+use crate::checker;
 use crate::checker::history::{History, Outcome, milliseconds};
-use crate::checker::{self, Verdict};
 use crate::connection::Connection;
 use crate::faults::Fault;
 use crate::round::{self, Record};
@@ -38,7 +38,6 @@ pub struct Totals {
     strict: usize,
     writes: usize,
     failed: usize,
-    undecided: usize,
     hits: u64,
     pub faults: BTreeMap<Fault, usize>,
 }
@@ -121,11 +120,6 @@ impl Totals {
             let operations = || history.operations.iter();
             let answered = || operations().filter(|asked| asked.outcome == Outcome::Answered);
             self.failed += operations().filter(|operation| has_failed(operation)).count();
-            if judgement.verdict == Verdict::Undecided {
-                self.undecided += answered().count();
-                keep("undecided.txt", &transcript(history));
-                continue;
-            }
             self.checked += answered().count();
             self.strict += judgement.strict;
             self.writes += answered().filter(|operation| operation.is_write()).count();
@@ -147,9 +141,6 @@ impl Totals {
             Some("most operations failed")
         } else if self.hits * 100 < self.checked as u64 {
             Some("hardly any operation was answered from a cache")
-        } else if self.undecided > 0 {
-            // An illegal history needs the whole search, so it is the likeliest to run out of time.
-            Some("the search for an order ran out of time")
         } else if self.writes == 0 || self.faults.is_empty() {
             Some("no write or no fault took place")
         } else {
@@ -160,12 +151,12 @@ impl Totals {
 
 impl fmt::Display for Totals {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { rounds, checked, strict, writes, failed, undecided, hits, .. } = self;
+        let Self { rounds, checked, strict, writes, failed, hits, .. } = self;
         let faults: usize = self.faults.values().sum();
         write!(
             f,
             "{rounds} rounds, {faults} faults, {checked} operations checked ({strict} as linearizable, \
-             {writes} writes), {hits} keys served from a cache, {failed} failed, {undecided} undecided"
+             {writes} writes), {hits} keys served from a cache, {failed} failed"
         )
     }
 }

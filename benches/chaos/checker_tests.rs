@@ -2,6 +2,7 @@
 
 #[allow(dead_code, reason = "the workload uses the rest")]
 mod checker;
+mod search_tests;
 
 use checker::deadlines::{Conditions, Loss, Span};
 use checker::history::Action::{Delete, Increment, Read, Set, Swap};
@@ -9,7 +10,8 @@ use checker::history::{
     Action, Answer, Form, History, INITIAL, Map, Operation, Outcome, Route, Rows, STRIDE, Step,
     Time, Value,
 };
-use checker::{Promise, Verdict, count_stale_reads, judge};
+use checker::violation::Promise;
+use checker::{count_stale_reads, judge};
 
 const A: i64 = 2 * STRIDE;
 const B: i64 = 3 * STRIDE;
@@ -82,10 +84,7 @@ fn losing(start: Time, rolled_back_to: Option<Time>) -> Conditions {
 fn broken(conditions: &Conditions, operations: &[Operation]) -> Option<Promise> {
     let history = History { rows: Rows::default(), operations: operations.to_vec() };
     match judge(&history, conditions) {
-        Ok(judgement) => {
-            assert_eq!(judgement.verdict, Verdict::Holds);
-            None
-        }
+        Ok(_) => None,
         Err(violation) => {
             assert!((1..=8).contains(&violation.proof.len()), "{violation}");
             Some(violation.promise)
@@ -283,4 +282,69 @@ fn stale_reads_are_counted_from_acknowledgements_alone() {
     let early = [set(0, 100, A), get(10, Some(A)), get(20, INITIAL)];
     let operations = early.into_iter().chain([get(110, INITIAL), get(120, INITIAL)]).collect();
     assert_eq!(count_stale_reads(&History { rows: Rows::default(), operations }), 2);
+}
+
+/// Thirty writes that got no reply and that nobody saw, of every kind.
+fn open_writes() -> Vec<Operation> {
+    let write = |nth: i64| {
+        let (call, to) = (100 + nth, (100 + nth) * STRIDE);
+        match nth % 5 {
+            0 => unknown(call, Set(to)),
+            1 => on_second_row(unknown(call, Set(to))),
+            2 => unknown(call, Increment),
+            3 => on_second_row(unknown(call, Delete)),
+            _ => Operation {
+                outcome: Outcome::Unknown,
+                ..operation(call, call + 1, &[(Set(to), Answer::Silent), (Set(to), Answer::Silent)])
+            },
+        }
+    };
+    (0..30).map(write).collect()
+}
+
+/// Writes of the first row that nobody reads, around each of which an open write could land.
+fn unread_writes() -> Vec<Operation> {
+    (0..50).map(|nth| set(200 + 10 * nth, 205 + 10 * nth, (200 + nth) * STRIDE)).collect()
+}
+
+fn failed_swap(call: Time, from: i64) -> Operation {
+    operation(call, call + 5, &[(Swap { from: Some(from), to: C }, Answer::Applied(false))])
+}
+
+#[test]
+fn many_open_writes_do_not_keep_a_good_history_undecided() {
+    // Only an open write explains the end, so a search that spent them all early must go far back.
+    let end = [set(1000, 1005, A), failed_swap(1010, A)];
+    assert!(broken(&calm(), &[&unread_writes(), &end[..]].concat()).is_some());
+    assert_eq!(broken(&calm(), &[&open_writes(), &unread_writes(), &end[..]].concat()), None);
+}
+
+#[test]
+fn many_open_writes_do_not_keep_a_bad_history_undecided() {
+    let ending_in = |sum| {
+        let end = [set(1000, 1005, A), increment(1010, A + 1), increment(1020, sum)];
+        broken(&calm(), &[&open_writes(), &unread_writes(), &end[..]].concat())
+    };
+    assert_eq!(ending_in(A + 1), Some(Promise::Linearizable));
+    // Six of the open writes are increments.
+    assert_eq!(ending_in(A + 8), None);
+    assert_eq!(ending_in(A + 9), Some(Promise::Linearizable));
+}
+
+#[test]
+fn each_open_write_explains_one_reply_and_only_after_its_call() {
+    let two_surprises = [
+        set(10, 15, A),
+        failed_swap(20, A),
+        set(30, 35, B),
+        failed_swap(40, B),
+        set(50, 55, C + STRIDE),
+    ];
+    let beside = |calls: &[Time]| {
+        let open = calls.iter().map(|&call| unknown(call, Set((100 + call) * STRIDE)));
+        broken(&calm(), &open.chain(two_surprises.clone()).collect::<Vec<_>>())
+    };
+    assert_eq!(beside(&[0, 38]), None);
+    assert_eq!(beside(&[0]), Some(Promise::Linearizable));
+    assert_eq!(beside(&[37, 38]), Some(Promise::Linearizable));
 }

@@ -3,56 +3,20 @@
 pub mod deadlines;
 pub mod history;
 mod linearizability;
+pub mod model;
 mod order;
+pub mod search;
 mod staleness;
 mod versions;
-
-use std::fmt;
+pub mod violation;
 
 use deadlines::{Conditions, Deadline, Span};
 use history::{History, Operation, Outcome, Route};
 use versions::Versions;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Promise {
-    Committed,
-    Linearizable,
-    BoundedStaleness,
-    FreshStart,
-    Order,
-}
-
-#[derive(Debug)]
-pub struct Violation {
-    pub promise: Promise,
-    pub summary: String,
-    pub proof: Vec<String>,
-}
-
-impl Violation {
-    fn new(
-        promise: Promise,
-        summary: String,
-        history: &History,
-        proof: impl IntoIterator<Item = usize>,
-    ) -> Self {
-        let mut proof: Vec<_> = proof.into_iter().collect();
-        proof.sort_by_key(|&index| (history.operations[index].call, index));
-        proof.dedup();
-        Self { promise, summary, proof: proof.into_iter().map(|at| history.describe(at)).collect() }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
-    Holds,
-    /// The search for an order ran out of time.
-    Undecided,
-}
+use violation::Violation;
 
 #[derive(Debug)]
 pub struct Judgement {
-    pub verdict: Verdict,
     /// Answered operations held to linearizability. The rest are held to the staleness bound.
     pub strict: usize,
 }
@@ -69,8 +33,8 @@ pub fn judge(history: &History, conditions: &Conditions) -> Result<Judgement, Vi
         history.operations.iter().zip(&versions.committed).map(deadline).collect();
     order::check(&versions, &deadlines)?;
     let strict = strict_operations(&history.operations, &deadlines);
-    let verdict = linearizability::check(&versions, &strict)?;
-    Ok(Judgement { verdict, strict: strict.iter().filter(|&&strict| strict).count() })
+    linearizability::check(&versions, &strict)?;
+    Ok(Judgement { strict: strict.iter().filter(|&&strict| strict).count() })
 }
 
 /// How many reads returned an older value than a write acknowledged before they began.
@@ -105,23 +69,4 @@ fn strict_operations(operations: &[Operation], deadlines: &[Option<Deadline>]) -
                 || !spans.any(|span| span.overlaps(operation.call, operation.end)))
     });
     strict.collect()
-}
-
-impl fmt::Display for Promise {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Committed => "OK means committed, once",
-            Self::Linearizable => "writes through a proxy are linearizable",
-            Self::BoundedStaleness => "SQL writes show within max_staleness",
-            Self::FreshStart => "a proxy shows every write committed before its start",
-            Self::Order => "order holds",
-        })
-    }
-}
-
-impl fmt::Display for Violation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "\"{}\" is broken: {}", self.promise, self.summary)?;
-        self.proof.iter().try_for_each(|line| write!(f, "\n  {line}"))
-    }
 }

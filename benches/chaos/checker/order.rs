@@ -6,7 +6,7 @@
 use super::deadlines::Deadline;
 use super::history::{Operation, Outcome, Step, is_unique};
 use super::versions::Versions;
-use super::{Promise, Violation};
+use super::violation::{Promise, Violation};
 
 /// Each read is compared with this many before it, since all pairs of a long pipeline cost too much.
 const LOOK_BACK: usize = 16;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::deadlines::{Conditions, Loss};
 use super::history::{NEVER, Route, Time, milliseconds};
 use super::versions::Versions;
-use super::{Promise, Violation};
+use super::violation::{Promise, Violation};
 
 /// A deadline, and the latest-begun write among all that are due by then.
 struct Due {
