@@ -12,8 +12,10 @@ use crate::checker;
 use crate::checker::history::{History, Outcome, milliseconds};
 use crate::connection::Connection;
 use crate::faults::Fault;
-use crate::round::{self, Record};
+use crate::multiplexed::Multiplexed;
+use crate::play::{Record, first_ids, play};
 use crate::traffic::has_failed;
+use crate::trouble::{Course, Trouble};
 use crate::workload::{Plan, SqlWriter};
 use crate::world::{Setup, World};
 
@@ -23,10 +25,12 @@ const EVIDENCE: &str = "target/chaos";
 pub struct Campaign {
     pub setup: Setup,
     pub seed: u64,
-    pub length: Duration,
+    pub course: Course,
     pub faults: Vec<Fault>,
     /// Bends each drawn plan toward one rule.
     pub aim: fn(&mut Plan),
+    /// Whether some rounds are full of writes, and some share a connection to each proxy.
+    pub varies_clients: bool,
     pub shows_progress: bool,
 }
 
@@ -50,6 +54,25 @@ pub struct Failure {
 }
 
 impl Campaign {
+    /// Runs, prints the result, and returns whether it is a pass.
+    pub async fn run_and_report(&self) -> bool {
+        match self.run().await {
+            Err(failure) => {
+                println!("VIOLATION with seed {}, {failure}", self.seed);
+                false
+            }
+            Ok(totals) => {
+                println!("{totals}\n{:?}", totals.faults);
+                let weakness = totals.weakness();
+                println!(
+                    "{}",
+                    weakness.map_or("No violation.".into(), |why| format!("NOT A PASS: {why}."))
+                );
+                weakness.is_none()
+            }
+        }
+    }
+
     pub async fn run(&self) -> Result<Totals, Box<Failure>> {
         let world = World::start(self.setup.clone()).await;
         let result = self.run_in(&world).await;
@@ -63,8 +86,8 @@ impl Campaign {
         let (started, mut reported) = (Instant::now(), Instant::now());
         let mut seeds = Rng::with_seed(self.seed);
         let mut judging = tokio::spawn(async { Ok(Totals::default()) });
-        for number in 0.. {
-            let (record, hits) = self.play(world, number, seeds.fork()).await;
+        for (number, trouble) in (0..).zip(self.course.rounds(&self.faults)) {
+            let (record, hits) = self.play(world, number, trouble, seeds.fork()).await;
             let mut totals: Totals = judging.await.expect("the checker runs")?;
             if self.shows_progress && reported.elapsed() >= PROGRESS_EVERY {
                 eprintln!("{:4} s  {totals}", started.elapsed().as_secs());
@@ -72,26 +95,37 @@ impl Campaign {
             }
             totals.hits += hits;
             judging = tokio::task::spawn_blocking(move || totals.judge(record));
-            if started.elapsed() >= self.length {
-                break;
-            }
         }
         judging.await.expect("the checker runs")
     }
 
-    async fn play(&self, world: &World, number: u64, mut rng: Rng) -> (Record, u64) {
+    async fn play(
+        &self,
+        world: &World,
+        number: u64,
+        trouble: Trouble<'_>,
+        mut rng: Rng,
+    ) -> (Record, u64) {
         // One TL.WAIT tightens every group's deadlines, so some rounds have none.
         let waits = rng.bool();
         let writers = [Some(SqlWriter { waits }), Some(SqlWriter { waits: false })];
         let writers = writers.into_iter().chain(std::iter::repeat(None));
-        let mut plans: Vec<_> = (round::first_ids(number).zip(writers))
+        let mut plans: Vec<_> = (first_ids(number).zip(writers))
             .map(|(first_id, sql_writer)| Plan::draw(&mut rng, first_id, sql_writer))
             .collect();
+        if self.varies_clients && rng.u8(..3) > 0 {
+            plans.iter_mut().for_each(|plan| plan.fill_with_writes(&mut rng));
+        }
         plans.iter_mut().for_each(self.aim);
 
         let before = world.hits().await;
-        let session = |node: usize| Connection::new(world.nodes[node].clone());
-        let record = round::play(world, rng, &plans, &self.faults, session).await;
+        let record = if self.varies_clients && rng.u8(..3) == 0 {
+            let shared: Vec<_> = world.nodes.iter().cloned().map(Multiplexed::new).collect();
+            play(world, rng, &plans, trouble, |node| shared[node].clone()).await
+        } else {
+            let own = |node: usize| Connection::new(world.nodes[node].clone());
+            play(world, rng, &plans, trouble, own).await
+        };
         // A proxy that died took its counts along, so this errs on the low side.
         let gained = |(old, new): (&(_, u64), (_, u64))| {
             new.1.saturating_sub(if old.0 == new.0 { old.1 } else { 0 })
@@ -136,7 +170,7 @@ impl Totals {
     }
 
     /// Why a run with no violation still proves nothing.
-    pub fn weakness(&self) -> Option<&'static str> {
+    fn weakness(&self) -> Option<&'static str> {
         if self.failed >= self.checked {
             Some("most operations failed")
         } else if self.hits * 100 < self.checked as u64 {

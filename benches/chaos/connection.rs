@@ -3,16 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::io::{AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufRead, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 
 use crate::checker::history::{Action, Answer, Form, Map, Operation, Outcome, Rows, Step, Value};
 use crate::clock::Clock;
 use crate::harness::{Reply, encode};
-use crate::traffic::Session;
-use crate::world::Node;
+use crate::node::Node;
+use crate::session::Session;
 
-const TIMEOUT: Duration = Duration::from_secs(10);
+pub const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Connection {
     node: Arc<Node>,
@@ -44,36 +44,49 @@ impl Connection {
     }
 }
 
+/// The text of TL.INFO; empty if the proxy does not answer.
+pub async fn info(node: &Arc<Node>) -> String {
+    let reply = Connection::new(node.clone()).call("TL.INFO").await;
+    reply.filter(|reply| !reply.is_error()).map(|reply| reply.text()).unwrap_or_default()
+}
+
+pub async fn dial(node: &Node) -> Option<TcpStream> {
+    let stream = TcpStream::connect(node.address()?).await.ok()?;
+    stream.set_nodelay(true).ok()?;
+    Some(stream)
+}
+
 impl Session for Connection {
     async fn connect(&mut self) -> bool {
-        if self.stream.is_none()
-            && let Some(address) = self.node.address()
-            && let Ok(stream) = TcpStream::connect(address).await
-            && stream.set_nodelay(true).is_ok()
-        {
-            self.stream = Some(BufReader::new(stream));
+        if self.stream.is_none() {
+            self.stream = dial(&self.node).await.map(BufReader::new);
         }
         self.stream.is_some()
     }
 
     async fn perform(&mut self, rows: Rows, pipeline: &mut [Operation], clock: Clock) {
         let Some(mut stream) = self.stream.take() else { return };
-        let exchange = exchange(&mut stream, rows, pipeline, clock);
+        let exchange = async {
+            stream.write_all(&encode_pipeline(rows, pipeline)).await.ok()?;
+            read_replies(&mut stream, pipeline, clock).await
+        };
         if let Ok(Some(())) = tokio::time::timeout(TIMEOUT, exchange).await {
             self.stream = Some(stream);
         }
     }
 }
 
-async fn exchange(
-    stream: &mut BufReader<TcpStream>,
-    rows: Rows,
+pub fn encode_pipeline(rows: Rows, pipeline: &[Operation]) -> Vec<u8> {
+    let commands = pipeline.iter().flat_map(|operation| operation.commands(rows));
+    commands.map(|command| encode(&command)).collect::<Vec<_>>().concat()
+}
+
+/// `None` if the connection closes first.
+pub async fn read_replies(
+    stream: &mut (impl AsyncBufRead + Unpin + Send),
     pipeline: &mut [Operation],
     clock: Clock,
 ) -> Option<()> {
-    let commands = pipeline.iter().flat_map(|operation| operation.commands(rows));
-    let bytes = commands.map(|command| encode(&command)).collect::<Vec<_>>().concat();
-    stream.write_all(&bytes).await.ok()?;
     for operation in pipeline {
         if operation.form == Form::Transaction {
             assert_eq!(Reply::read(stream).await?, "OK", "a refused MULTI lets its commands loose");

@@ -4,7 +4,6 @@
 //! Postgres short. A doubled one would leave a gap that no increment of unknown outcome explains.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use futures_util::future::join_all;
@@ -14,10 +13,12 @@ use crate::clock::sleep_ms;
 use crate::connection::Connection;
 use crate::faults::{self, Fault};
 use crate::harness::{Sql, eventually};
+use crate::node::NODES;
 use crate::round::Round;
-use crate::traffic::Session;
+use crate::session::Session;
+use crate::trouble::Course;
 use crate::workload::PLAIN;
-use crate::world::{NODES, Setup, World};
+use crate::world::{Setup, World};
 
 const COUNTERS: usize = 24;
 const CLIENTS: usize = 9;
@@ -47,7 +48,7 @@ impl Counter {
     }
 }
 
-pub async fn run(setup: &Setup, seed: u64, length: Duration) -> bool {
+pub async fn run(setup: &Setup, seed: u64, course: Course) -> bool {
     let maps = format!(
         "[[map]]\nkey = 'count:<id>'\ntable = '{PLAIN}'\nmode = 'write-behind'\nstring = 'v'\n\
          on_del = 'evict'\n"
@@ -55,18 +56,16 @@ pub async fn run(setup: &Setup, seed: u64, length: Duration) -> bool {
     let world = World::start(Setup { maps, ..setup.clone() }).await;
     // The queue is as durable as Redis, so faults in which Redis itself forgets are left out.
     let mut mix = faults::mix(setup.shape);
-    mix.retain(|f| {
-        !matches!(f, Fault::Evict | Fault::FlushAll | Fault::RestoreRedis | Fault::FailOver)
-    });
+    mix.retain(|fault| !fault.makes_redis_forget());
     mix.extend([Fault::Kill, Fault::CrashPostgres].repeat(6));
 
-    let (started, mut rng) = (Instant::now(), Rng::with_seed(seed));
+    let mut rng = Rng::with_seed(seed);
     let (mut acknowledged, mut unknown, mut struck) = (0, 0, BTreeMap::<_, usize>::new());
-    for first_id in (0..).step_by(COUNTERS) {
+    for (first_id, trouble) in (0..).step_by(COUNTERS).zip(course.rounds(&mix)) {
         let counters: Vec<Mutex<Counter>> = (0..COUNTERS).map(|_| Mutex::default()).collect();
         let round = Round::new(&world, rng.u64(..), &[]);
         let clients = (0..CLIENTS).map(|nth| count(&world, &round, nth, first_id, &counters));
-        tokio::join!(join_all(clients), round.cause_trouble(&world, &mix, &mut rng));
+        tokio::join!(join_all(clients), trouble.cause(&world, &round, &mut rng));
         round.faults.lock().iter().for_each(|(fault, ..)| *struck.entry(*fault).or_default() += 1);
 
         let mut waiter = Connection::new(world.nodes[0].clone());
@@ -83,9 +82,6 @@ pub async fn run(setup: &Setup, seed: u64, length: Duration) -> bool {
                 println!("{:?}", round.faults.lock());
                 return false;
             }
-        }
-        if started.elapsed() >= length {
-            break;
         }
     }
     println!(

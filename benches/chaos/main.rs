@@ -1,7 +1,7 @@
-//! `./dev chaos` and `./dev compare`: real proxies under faults, judged by a checker.
+//! `./dev chaos`, `compare` and `upgrade`: real proxies under faults, judged by a checker.
 //!
-//! A `campaign` plays `round`s in a `world`. In each, `traffic` records what the `workload`'s
-//! clients see while `faults` strike, and the `checker` judges the record.
+//! A `campaign` `play`s rounds in a `world`. In each, `traffic` records what the `workload`'s
+//! clients see while `trouble` strikes, and the `checker` judges the record.
 
 mod campaign;
 mod checker;
@@ -12,15 +12,24 @@ mod counters;
 mod faults;
 #[path = "../../proto-tests/harness/mod.rs"]
 mod harness;
+mod multiplexed;
+mod node;
+mod play;
 mod reorder;
 mod round;
 mod sabotage;
+mod score;
+mod session;
 mod strategies;
+mod strike;
 mod topology;
 mod traffic;
+mod trouble;
+mod upgrade;
 mod workload;
 mod world;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -30,6 +39,8 @@ use clap::{Args, Parser};
 use campaign::Campaign;
 use sabotage::RULES;
 use topology::Shape;
+use trouble::Course;
+use upgrade::Part;
 use world::Setup;
 
 #[derive(Parser)]
@@ -45,6 +56,50 @@ enum Command {
         #[arg(long, default_value_t = 10)]
         rounds: u64,
     },
+    /// Moves three proxies from an earlier binary to this one and back, and checks every reply
+    Upgrade(Upgrade),
+}
+
+#[derive(Args)]
+struct Upgrade {
+    /// The earlier binary. `./dev upgrade` builds it from a commit
+    #[arg(value_parser = |path: &str| std::fs::canonicalize(path))]
+    earlier: PathBuf,
+    /// Draws the workload and the faults [default: random]
+    #[arg(long)]
+    seed: Option<u64>,
+    /// The proxies' `max_staleness`
+    #[arg(long, default_value = "1s", value_parser = humantime::parse_duration)]
+    max_staleness: Duration,
+    /// Strike with nothing but the moves themselves
+    #[arg(long)]
+    no_faults: bool,
+    /// Run only these parts
+    #[arg(long, value_name = "PART", value_enum, value_delimiter = ',', default_values_t = Part::ALL)]
+    only: Vec<Part>,
+}
+
+impl Upgrade {
+    async fn run(self) -> bool {
+        let seed = announce_seed(self.seed);
+        let setup = Setup {
+            max_staleness: self.max_staleness,
+            earlier_build: Some(self.earlier),
+            ..Setup::default()
+        };
+        let course = Course::UpgradeAndBack { with_faults: !self.no_faults };
+        let mut passed = true;
+        for part in self.only {
+            passed &= part.run(&setup, seed, course).await;
+        }
+        passed
+    }
+}
+
+fn announce_seed(chosen: Option<u64>) -> u64 {
+    let seed = chosen.unwrap_or_else(|| fastrand::u64(..1_000_000));
+    println!("seed {seed}");
+    seed
 }
 
 #[derive(Args)]
@@ -85,7 +140,7 @@ fn parse_minutes(text: &str) -> Result<Duration, String> {
 
 impl Chaos {
     async fn run(self) -> bool {
-        let seed = self.seed.unwrap_or_else(|| fastrand::u64(..1_000_000));
+        let seed = announce_seed(self.seed);
         let setup = Setup {
             maps: world::all_maps(),
             shape: self.redis,
@@ -94,35 +149,27 @@ impl Chaos {
             no_local_cache: self.no_local_cache,
             ..Setup::default()
         };
-        let (length, faults) = (self.minutes, faults::mix(self.redis));
-        let campaign = Campaign { setup, seed, length, faults, aim: |_| (), shows_progress: true };
-        println!("seed {seed}");
+        let campaign = Campaign {
+            setup,
+            seed,
+            course: Course::Lasting(self.minutes),
+            faults: faults::mix(self.redis),
+            aim: |_| (),
+            varies_clients: true,
+            shows_progress: true,
+        };
         if let Some(names) = self.sabotage {
             let chosen = |name| names.is_empty() || names.iter().any(|chosen| chosen == name);
             let rules: Vec<_> = RULES.iter().filter(|rule| chosen(rule.name)).collect();
             return sabotage::sweep(&campaign, &rules, self.control).await;
         }
         if self.write_behind {
-            return counters::run(&campaign.setup, seed, length).await;
+            return counters::run(&campaign.setup, seed, campaign.course).await;
         }
-        match campaign.run().await {
-            Err(failure) => {
-                println!("VIOLATION with seed {seed}, {failure}");
-                false
-            }
-            Ok(totals) => {
-                println!("{totals}\n{:?}", totals.faults);
-                let weakness = totals.weakness();
-                println!(
-                    "{}",
-                    weakness.map_or("No violation.".into(), |why| format!("NOT A PASS: {why}."))
-                );
-                // A Cluster takes no write-behind maps.
-                let is_done = self.redis == Shape::Cluster;
-                weakness.is_none()
-                    && (is_done || counters::run(&campaign.setup, seed, length / 4).await)
-            }
-        }
+        // A Cluster takes no write-behind maps.
+        campaign.run_and_report().await
+            && (self.redis == Shape::Cluster
+                || counters::run(&campaign.setup, seed, Course::Lasting(self.minutes / 4)).await)
     }
 }
 
@@ -131,6 +178,7 @@ async fn main() -> ExitCode {
     // Cargo adds --bench.
     let passed = match Command::parse_from(std::env::args().filter(|word| word != "--bench")) {
         Command::Chaos(chaos) => chaos.run().await,
+        Command::Upgrade(upgrade) => upgrade.run().await,
         Command::Compare { seed, rounds } => compare::run(seed, rounds).await,
     };
     ExitCode::from(u8::from(!passed))

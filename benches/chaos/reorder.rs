@@ -11,8 +11,8 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, timeout_at};
 
 use crate::clock::sleep_ms;
-use crate::faults::Server::{self, Postgres, Redis};
 use crate::harness::{Direction, Relay};
+use crate::node::Server::{self, Postgres, Redis};
 use crate::world::World;
 
 const LENGTH: Duration = Duration::from_millis(600);

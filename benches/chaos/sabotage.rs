@@ -6,7 +6,7 @@ use crate::campaign::Campaign;
 use crate::faults::Fault::{
     self, Delay, FreezeFollower, Kill, Reorder, RestoreRedis, Stall, StallCommits,
 };
-use crate::faults::Server::{Postgres, Redis};
+use crate::node::Server::{Postgres, Redis};
 use crate::workload::{ALIASED, Plan, SqlWriter, Write};
 use crate::world::Setup;
 
@@ -138,6 +138,7 @@ impl Rule {
             },
             faults: self.faults.to_vec(),
             aim: self.aim,
+            varies_clients: false,
             shows_progress: false,
             ..*base
         }

@@ -12,8 +12,8 @@ use tokio_postgres::NoTls;
 
 use crate::checker::history::{Action, Answer, Map, Operation, Outcome, Rows};
 use crate::clock::{Clock, sleep_ms};
-use crate::traffic::Session;
-use crate::world::Node;
+use crate::node::Node;
+use crate::session::Session;
 
 pub const SECOND_DELETE_AFTER: Duration = Duration::from_millis(100);
 const TTL_SECONDS: u64 = 3600;

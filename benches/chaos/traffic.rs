@@ -9,32 +9,20 @@ use tokio::task::JoinSet;
 use crate::checker::history::{
     Action, Answer, Form, History, Operation, Outcome, Route, Rows, Step, Time,
 };
-use crate::clock::{Clock, sleep_ms};
+use crate::clock::sleep_ms;
 use crate::connection::Connection;
 use crate::harness::Sql;
+use crate::node::NODES;
 use crate::round::Round;
+use crate::session::Session;
 use crate::workload::{Generator, Plan, Request, SqlWriter};
-use crate::world::{NODES, World};
+use crate::world::World;
 
 const CLIENTS: usize = 2 * NODES;
-/// After a failure. It also keeps down the writes of unknown outcome, each of which doubles the
-/// search for an order.
+/// After a failure.
 const BACK_OFF_MS: u64 = 30;
 /// The write budget arrives in bursts, so that writers collide.
 const BURST: Time = 50_000_000;
-
-/// A client's way to the data: a proxy, or a hand-written strategy.
-pub trait Session: Send + 'static {
-    fn connect(&mut self) -> impl Future<Output = bool> + Send;
-
-    /// Fills in the outcome and the end of each operation that gets a reply.
-    fn perform(
-        &mut self,
-        rows: Rows,
-        pipeline: &mut [Operation],
-        clock: Clock,
-    ) -> impl Future<Output = ()> + Send;
-}
 
 struct Group {
     plan: Plan,

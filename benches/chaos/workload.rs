@@ -48,7 +48,7 @@ pub struct Plan {
     pub basic: bool,
     pub writes: &'static [Write],
     pub write_percent: u8,
-    /// Bounds the search for an order, whose cost grows with the square of the writes.
+    /// At most. Copies live only between writes, so few writes make many hits.
     pub writes_a_second: u64,
     pub longest_pipeline: usize,
     /// Few, since a dead proxy leaves the outcome of them all unknown.
@@ -101,6 +101,14 @@ impl Plan {
             sql_writer,
             silent_after_strikes: (rng.u8(..3) == 0).then(|| rng.usize(1..=4)),
         }
+    }
+
+    /// Short pipelines, so that reads leave the proxies time for as many writes as they can commit.
+    pub fn fill_with_writes(&mut self, rng: &mut Rng) {
+        self.write_percent = pick(rng, &[5, 20, 50, 50]);
+        self.writes_a_second = u32::MAX.into();
+        self.longest_pipeline = pick(rng, &[1, 4, 8, 16]);
+        self.writes_a_pipeline = 4;
     }
 
     pub fn maps(&self) -> &'static [Map] {

@@ -1,20 +1,19 @@
 //! The servers under test: Postgres, Redis, and three proxies that reach them through relays.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use tokio::sync::Mutex;
-use tokio_util::sync::CancellationToken;
 
-use crate::connection::Connection;
-use crate::faults::Server;
-use crate::harness::{Postgres, Proxy, ProxyConfig, Relay};
+use crate::connection::info;
+use crate::harness::{Postgres, ProxyConfig, Relay};
+use crate::node::{NODES, Node};
 use crate::topology::{Shape, Topology};
 use crate::workload::{ALIASED, PLAIN};
 
-pub const NODES: usize = 3;
 pub const REDIS_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
@@ -28,6 +27,8 @@ pub struct Setup {
     /// Invalid writes fail at COMMIT, after Postgres has returned their rows.
     pub rejects_late: bool,
     pub disabled_rule: Option<&'static str>,
+    /// The binary that the proxies start on, in an upgrade.
+    pub earlier_build: Option<PathBuf>,
 }
 
 impl Default for Setup {
@@ -41,6 +42,7 @@ impl Default for Setup {
             no_local_cache: false,
             rejects_late: false,
             disabled_rule: None,
+            earlier_build: None,
         }
     }
 }
@@ -62,84 +64,6 @@ pub fn all_maps() -> String {
 
 fn map(table: &str, key: &str, rest: &str) -> String {
     format!("[[map]]\nkey = '{table}:{key}'\ntable = '{table}'\n{rest}\n")
-}
-
-/// One machine: a proxy or a hand-written application, and its links to the servers.
-pub struct Node {
-    pub redis_link: Relay,
-    pub postgres_link: Relay,
-    /// Held by the fault that is handling the process.
-    pub proxy: Mutex<Option<Proxy>>,
-    config: Option<ProxyConfig>,
-    address: parking_lot::Mutex<Option<SocketAddr>>,
-    /// Cancelled when a hand-written application is "killed".
-    pub life: parking_lot::Mutex<CancellationToken>,
-}
-
-impl Node {
-    async fn new(setup: &Setup, redis: &Topology, postgres: &Postgres) -> Arc<Self> {
-        let redis_link = Relay::to(redis.address()).await;
-        let postgres_link = Relay::to(postgres.address()).await;
-        let duration = |duration| humantime::format_duration(duration).to_string();
-        let mut config = ProxyConfig::new(&setup.maps)
-            .set("redis.url", redis.url_via(&redis_link))
-            .postgres_via(&postgres_link)
-            .set("redis.timeout", duration(REDIS_TIMEOUT))
-            .set("changes.max_staleness", duration(setup.max_staleness))
-            .set("local_cache.read_lease", duration(setup.read_lease));
-        if setup.no_local_cache {
-            config = config.set("local_cache.max_memory", "0");
-        }
-        if let Some(rule) = setup.disabled_rule {
-            config = config.env("TL_DISABLE_RULE", rule);
-        }
-        let node = Self {
-            redis_link,
-            postgres_link,
-            proxy: Mutex::default(),
-            config: (!setup.maps.is_empty()).then_some(config),
-            address: parking_lot::Mutex::default(),
-            life: parking_lot::Mutex::default(),
-        };
-        *node.proxy.lock().await = node.start_proxy().await;
-        Arc::new(node)
-    }
-
-    pub fn link(&self, server: Server) -> &Relay {
-        match server {
-            Server::Redis => &self.redis_link,
-            Server::Postgres => &self.postgres_link,
-        }
-    }
-
-    pub async fn start_proxy(&self) -> Option<Proxy> {
-        let proxy = self.config.as_ref()?.start_untrusted().await;
-        *self.address.lock() = Some(proxy.address());
-        Some(proxy)
-    }
-
-    /// Before the proxy's port is released, which another process may take.
-    pub fn forget_address(&self) {
-        *self.address.lock() = None;
-    }
-
-    pub fn address(&self) -> Option<SocketAddr> {
-        *self.address.lock()
-    }
-
-    /// What an application on this machine takes for Redis.
-    pub fn cache_address(&self) -> anyhow::Result<SocketAddr> {
-        match self.config {
-            Some(_) => self.address().ok_or_else(|| anyhow::anyhow!("the proxy is down")),
-            None => Ok(self.redis_link.address()),
-        }
-    }
-
-    /// The text of TL.INFO; empty if the proxy does not answer.
-    pub async fn info(self: &Arc<Self>) -> String {
-        let reply = Connection::new(self.clone()).call("TL.INFO").await;
-        reply.filter(|reply| !reply.is_error()).map(|reply| reply.text()).unwrap_or_default()
-    }
 }
 
 pub struct World {
@@ -168,7 +92,7 @@ impl World {
             ))
             .await;
         }
-        let nodes = join_all((0..NODES).map(|_| Node::new(&setup, &redis, &postgres))).await;
+        let nodes = join_all((0..NODES).map(|_| start_node(&setup, &redis, &postgres))).await;
         let postgres_url = postgres.url();
         let world =
             Self { setup, nodes, redis: redis.into(), postgres: postgres.into(), postgres_url };
@@ -196,11 +120,31 @@ impl World {
     /// How many reads each running proxy has answered from its memory or from Redis.
     pub async fn hits(&self) -> Vec<(Option<SocketAddr>, u64)> {
         let hits = async |node: &Arc<Node>| {
-            let info = node.info().await;
+            let info = info(node).await;
             let counts =
                 info.split([',', '\r', '\n']).filter_map(|field| field.split_once("_hits="));
             (node.address(), counts.filter_map(|(_, count)| count.parse::<u64>().ok()).sum())
         };
         join_all(self.nodes.iter().map(hits)).await
     }
+}
+
+async fn start_node(setup: &Setup, redis: &Topology, postgres: &Postgres) -> Arc<Node> {
+    let redis_link = Relay::to(redis.address()).await;
+    let postgres_link = Relay::to(postgres.address()).await;
+    let duration = |duration| humantime::format_duration(duration).to_string();
+    let mut config = ProxyConfig::new(&setup.maps)
+        .set("redis.url", redis.url_via(&redis_link))
+        .postgres_via(&postgres_link)
+        .set("redis.timeout", duration(REDIS_TIMEOUT))
+        .set("changes.max_staleness", duration(setup.max_staleness))
+        .set("local_cache.read_lease", duration(setup.read_lease));
+    if setup.no_local_cache {
+        config = config.set("local_cache.max_memory", "0");
+    }
+    if let Some(rule) = setup.disabled_rule {
+        config = config.env("TL_DISABLE_RULE", rule);
+    }
+    let config = (!setup.maps.is_empty()).then_some(config);
+    Node::start(redis_link, postgres_link, config, setup.earlier_build.clone()).await
 }
