@@ -5,5 +5,5 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
     throughline::net::tls::install_provider();
-    throughline::cli::run()
+    throughline::cli::run(std::env::args_os())
 }

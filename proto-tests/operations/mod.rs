@@ -6,6 +6,7 @@ mod check;
 mod failover;
 mod init;
 mod metrics;
+mod panics;
 mod pgbouncer;
 mod signals;
 mod start_up;

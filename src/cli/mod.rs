@@ -4,9 +4,11 @@ mod audit;
 mod check;
 mod completions;
 mod init;
+mod panics;
 mod serve;
 mod uninstall;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -83,8 +85,10 @@ fn be_patient(config: &mut Config) {
     config.postgres.timeout = config.postgres.timeout.max(PATIENCE);
 }
 
-pub fn run() -> ExitCode {
-    let outcome = match Cli::parse().command {
+/// `arguments` start with the program's name.
+pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
+    panics::exit_on_panic();
+    let outcome = match Cli::parse_from(arguments).command {
         Command::Init(args) => init::run(args),
         Command::Check(args) => check::run(args),
         Command::Serve(args) => serve::run(args),
