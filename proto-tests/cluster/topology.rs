@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use super::{Site, UNUSED, id, patient, without_maps};
-use crate::harness::{Cluster, eventually, slot_of};
+use crate::harness::{Cluster, Direction, Relay, eventually, slot_of};
 
 #[tokio::test]
 async fn plain_keys_are_followed_through_a_migration() {
@@ -166,4 +166,32 @@ async fn a_frozen_primary_holds_up_only_its_own_keys_until_it_is_replaced() {
     cluster.promote(1).await;
     waiting.read().await.assert_error("outcome unknown");
     assert_eq!(waiting.call(&format!("INCR {frozen}")).await, 2);
+}
+
+// Fails without: failed-probe
+#[tokio::test]
+async fn a_redirect_whose_probe_fails_never_reaches_the_client() {
+    const PROBE: &str = "EVAL\r\n$0\r\n";
+    let cluster = Cluster::start().await;
+    let source = &cluster.primaries[cluster.shard_of("k")].redis;
+    let (relay, mut node) = (Relay::to(source.address()).await, source.client().await);
+    let announce = format!("CONFIG SET cluster-announce-port {}", relay.address().port());
+    assert_eq!(node.call(&announce).await, "OK");
+    let proxy = patient("", &cluster).set("postgres.url", UNUSED).start().await;
+    // The key is missing, so from now on its node answers with ASK.
+    cluster.begin_move(slot_of("k")).await;
+    assert_eq!(proxy.call("EVAL return(1) 1 k").await, 1);
+
+    let probe = relay.hold(Direction::ToServer, PROBE);
+    let mut client = proxy.send("EVAL return(1) 1 k").await;
+    probe.reached().await;
+    probe.cut();
+    client.read().await.assert_error("outcome unknown");
+
+    let probe = relay.hold(Direction::ToServer, PROBE);
+    let mut client = proxy.send("EVAL return(1) 1 k").await;
+    probe.reached().await;
+    assert_eq!(node.call(&format!("CLUSTER DELSLOTS {}", slot_of("k"))).await, "OK");
+    probe.release();
+    client.read().await.assert_error("the Cluster is down");
 }

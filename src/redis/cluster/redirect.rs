@@ -11,6 +11,7 @@ use super::{Layout, Node};
 use crate::redis::link::Replies;
 use crate::redis::{Link, RedisError};
 use crate::resp::ReplyScanner;
+use crate::sabotage;
 
 const ASKING: &[u8] = b"*1\r\n$6\r\nASKING\r\n";
 const CLUSTER_DOWN: &str = "ERR Redis: the Cluster is down";
@@ -152,7 +153,8 @@ impl Pool {
                     {
                         // A probe that failed shows nothing, and a client must not follow the redirect.
                         let is_lost = link.as_ref().is_ok_and(|link| link.is_closed());
-                        let failed = is_lost || probed == error(CLUSTER_DOWN);
+                        let failed = (is_lost || probed == error(CLUSTER_DOWN))
+                            && sabotage::holds("failed-probe");
                         return (if failed { probed } else { reply }, link.ok());
                     }
                     redirect = Some(next);
