@@ -4,6 +4,7 @@ mod access;
 mod command_table;
 mod expiry;
 mod hidden;
+mod key_specs;
 mod large_replies;
 mod limits;
 mod modes;

@@ -2,8 +2,8 @@
 
 use super::assert_caches_and_follows;
 use crate::harness::{
-    Client, Port, Process, Proxy, Redis, Relay, Scratch, Stack, USER_MAPS, USERS, eventually,
-    redis_server,
+    Client, Direction, Port, Process, Proxy, Redis, Relay, Scratch, Stack, USER_MAPS, USERS,
+    eventually, redis_server,
 };
 
 #[tokio::test]
@@ -123,4 +123,100 @@ async fn a_planned_sentinel_failover_moves_open_connections_off_the_living_maste
     })
     .await;
     assert_caches_and_follows(&proxy, &stack.sql).await;
+}
+
+/// A primary and its replica behind one address, as a managed service has them.
+struct OneAddress {
+    stack: Stack,
+    address: Relay,
+    successor: Redis,
+    _replication: Relay,
+}
+
+impl OneAddress {
+    async fn start() -> Self {
+        let stack = Stack::start(USERS).await;
+        let replication = Relay::to(stack.redis.address()).await;
+        let successor = stack.redis.replica_through(&replication).await;
+        let address = Relay::to(stack.redis.address()).await;
+        Self { stack, address, successor, _replication: replication }
+    }
+
+    /// Returns once the proxy has asked the primary for its role.
+    async fn proxy(&self, maps: &str) -> Proxy {
+        let config = self.stack.proxy(maps).set("changes.max_staleness", "3s");
+        let proxy = config.redis_via(&self.address).start().await;
+        self.wait_for_role_checks(2).await;
+        proxy
+    }
+
+    async fn wait_for_role_checks(&self, count: usize) {
+        let asked = self.address.count(Direction::ToServer, "*1\r\n$5\r\nHELLO\r\n");
+        eventually("the proxy to ask for a role", async || asked.get() >= count).await;
+    }
+
+    /// The old primary gets no more data, so a connection that stays on it shows.
+    async fn swap_roles(&self) {
+        assert_eq!(self.successor.client().await.call("REPLICAOF NO ONE").await, "OK");
+        let mut old = self.stack.redis.client().await;
+        assert_eq!(old.call("CONFIG SET masteruser nobody masterauth wrong").await, "OK");
+        assert_eq!(old.call(&format!("REPLICAOF 127.0.0.1 {}", self.successor.port())).await, "OK");
+    }
+
+    fn move_address(&self) {
+        self.address.retarget(self.successor.address());
+    }
+}
+
+#[tokio::test]
+async fn writes_resume_when_one_address_moves_off_a_living_replica() {
+    let site = OneAddress::start().await;
+    let proxy = site.proxy(USER_MAPS).await;
+    let mut client = proxy.client().await;
+    assert_eq!(client.call("SET plain 1").await, "OK");
+    site.swap_roles().await;
+    // The address lags behind, as DNS does.
+    site.wait_for_role_checks(3).await;
+    client.call("SET plain 2").await.assert_error("READONLY");
+    site.move_address();
+
+    eventually("a plain write", async || client.call("SET plain 3").await == "OK").await;
+    assert_eq!(site.successor.client().await.call("GET plain").await, "3");
+    proxy.wait_for_log("Redis has a new primary").await;
+    eventually("the cache to move", async || {
+        proxy.call("GET name:3").await;
+        site.successor.client().await.call("GET name:3").await == "cy"
+    })
+    .await;
+    proxy.wait_until_trusted().await;
+    assert_caches_and_follows(&proxy, &site.stack.sql).await;
+
+    // A resolver that still gives the old server must not put a connection back on it.
+    site.address.retarget(site.stack.redis.address());
+    proxy.call("EVAL return(1) 0").await.assert_error("leads to a replica");
+}
+
+#[tokio::test]
+async fn a_proxy_that_only_reads_leaves_the_old_primary_too() {
+    for loses_own_connections in [false, true] {
+        let site = OneAddress::start().await;
+        let proxy = site.proxy("").await;
+        let (mut shared, mut dedicated) = (proxy.client().await, proxy.client().await);
+        let script = "EVAL_RO return(redis.call('GET','k')) 0";
+        shared.call("GET k").await.assert_nil();
+        dedicated.call(script).await.assert_nil();
+        let mut subscriber = proxy.client().await;
+        subscriber.call("SUBSCRIBE news").await;
+        site.move_address();
+        if loses_own_connections {
+            site.stack.redis.client().await.call("CLIENT KILL TYPE normal").await.integer();
+        }
+        site.swap_roles().await;
+        site.successor.client().await.call("SET k new").await;
+
+        eventually("a shared connection to move", async || shared.call("GET k").await == "new")
+            .await;
+        eventually("a dedicated one to move", async || dedicated.call(script).await == "new").await;
+        subscriber.assert_closed().await;
+    }
 }

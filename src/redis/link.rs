@@ -16,7 +16,8 @@ use tokio::time::{MissedTickBehavior, interval};
 use tokio_util::io::poll_read_buf;
 use tokio_util::sync::CancellationToken;
 
-use super::{Connection, RedisError};
+use super::connection::Connection;
+use super::error::RedisError;
 use crate::net::Stream;
 use crate::resp::{self, Frame, ReplyScanner};
 
@@ -26,6 +27,9 @@ const READ_PER_TURN: usize = 1024 * 1024;
 const KEPT_CAPACITY: usize = 1024 * 1024;
 /// Silence is counted in ticks, so that a pause of this process is not mistaken for Redis's.
 const TICKS_PER_TIMEOUT: u32 = 4;
+
+/// For a link whose commands may block for as long as they like.
+pub const NO_TIMEOUT: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 pub type PushHandler = Box<dyn FnMut(Frame) + Send>;
 /// Answers encoded commands with their replies, in parts of about the given size.

@@ -3,17 +3,20 @@
 pub mod acl;
 pub mod cluster;
 pub mod commands;
-mod connector;
+mod connection;
 mod endpoint;
 mod error;
+mod failover;
 mod link;
 mod login;
 mod pause;
 pub mod rules;
 mod script;
+mod sentinel;
 mod shared;
 
-pub use endpoint::{Connection, Endpoint};
+pub use connection::Connection;
+pub use endpoint::Endpoint;
 pub use error::RedisError;
 pub use link::{FirstPart, Link, Part};
 pub use login::Login;

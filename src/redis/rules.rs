@@ -8,7 +8,10 @@ use tokio::sync::Mutex;
 
 use super::acl::{Acl, User};
 use super::commands::CommandTable;
-use super::{Endpoint, Link, Login, RedisError};
+use super::endpoint::Endpoint;
+use super::error::RedisError;
+use super::link::Link;
+use super::login::Login;
 use crate::batch::{Batcher, Work};
 use crate::resp::Frame;
 
@@ -117,6 +120,10 @@ impl Refresh {
             Some(known) => (known.commands.clone(), known.hello.clone()),
             None => {
                 let commands = CommandTable::parse(&link.call(&["COMMAND"]).await?);
+                // Not even SELECT would be recognised, so mapped keys could be reached unseen.
+                if commands.iter().next().is_none() {
+                    return Err(RedisError::unavailable("its reply to COMMAND lists no commands"));
+                }
                 (Arc::new(commands), link.call(&["HELLO"]).await?)
             }
         };

@@ -1,6 +1,7 @@
 //! Calls to Lua scripts.
 
-use super::{Link, RedisError};
+use super::error::RedisError;
+use super::link::Link;
 use crate::resp::{Frame, Protocol, Writer};
 
 pub struct Script {

@@ -33,7 +33,7 @@ use tokio_util::task::TaskTracker;
 
 use self::client::Client;
 use crate::cache::Cache;
-use crate::config::Config;
+use crate::config::{Config, ConfigError};
 use crate::follower::Follower;
 use crate::net::{Accepted, Listener};
 use crate::redis::SharedConnections;
@@ -64,6 +64,12 @@ impl Shared {
     fn is_stopping(&self) -> bool {
         self.stopping.load(Relaxed)
     }
+
+    /// Why the maps cannot be used with this Redis.
+    fn backend_fault(&self) -> Option<&'static str> {
+        let fault = self.rules.current().as_ref()?.commands.fault();
+        fault.filter(|_| !self.cache.config().maps.is_empty())
+    }
 }
 
 pub struct Server {
@@ -92,6 +98,9 @@ impl Server {
             config,
         });
         let servers_are_up = startup::check(&shared).await?;
+        if let Some(fault) = shared.backend_fault() {
+            return Err(ConfigError::new(format!("redis.url: {fault}")).into());
+        }
         shared.cache.start();
         tokio::spawn(keep_house(shared.clone()));
         let following = shared.clone();
@@ -162,10 +171,17 @@ async fn serve_client(shared: Arc<Shared>, accepted: Accepted) {
 /// Follows Redis's users and its primary, and closes connections that nobody uses.
 async fn keep_house(shared: Arc<Shared>) {
     let (cache, config) = (&shared.cache, &shared.config);
+    let mut known_fault = None;
     let mut last_sweep = std::time::Instant::now();
     loop {
         cache.endpoint.follow_topology().await;
         shared.redis_answers.store(shared.rules.refresh(false).await.is_ok(), Relaxed);
+        // Redis may have been down at the start, or the first map may have come by a reload.
+        let fault = shared.backend_fault();
+        if let Some(fault) = fault.filter(|_| known_fault.is_none()) {
+            tracing::error!("commands on mapped keys are refused: {fault}");
+        }
+        known_fault = fault;
         cache.database.close_idle(config.postgres.idle_timeout);
         cache.standby().inspect(|standby| standby.close_idle(config.postgres.idle_timeout));
         cache.control.close_idle(config.postgres.idle_timeout);

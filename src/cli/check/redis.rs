@@ -30,6 +30,10 @@ pub async fn check(cache: &Cache, report: &mut Report) -> Result<(), RedisError>
     if cache.config().maps.is_empty() {
         return Ok(());
     }
+    if let Some(fault) = rules.current().as_ref().and_then(|rules| rules.commands.fault()) {
+        report.fault(format!("`redis.url`: {fault}"));
+        return Ok(());
+    }
     let links = Links::open(&cache.endpoint, &cache.names, Duration::ZERO, None, |_| {}).await?;
     Record::read(&links.shards).await?;
     report.expect("the proxy's Redis user may keep the cache", denied_writes(cache, &link).await?);

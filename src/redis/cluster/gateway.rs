@@ -41,19 +41,20 @@ struct Session {
     window: usize,
 }
 
-impl Cluster {
-    pub async fn gateway(self: &Arc<Self>, login: &Login) -> Result<Connection, RedisError> {
-        let (table, layout) = (self.commands().await?, self.layout().await?);
-        let (sender, pushes) = mpsc::channel(MAX_PUSHES);
-        let closed = CancellationToken::new();
-        let session = Session::new(self.clone(), login.clone(), sender, closed.clone());
-        session.pool.any(&layout).await?;
-        let (near, pipe) = tokio::io::duplex(PIPE_SIZE);
-        let gateway = Gateway { pipe, table, session, feeds: Feeds::default(), pushes };
-        tokio::spawn(closed.clone().run_until_cancelled_owned(gateway.run()));
-        let stream = Stream::Memory(near, closed.drop_guard());
-        Ok(Connection { stream, moved: CancellationToken::new() })
-    }
+pub async fn dedicated_connection(
+    cluster: &Arc<Cluster>,
+    login: &Login,
+) -> Result<Connection, RedisError> {
+    let (table, layout) = (cluster.commands().await?, cluster.layout().await?);
+    let (sender, pushes) = mpsc::channel(MAX_PUSHES);
+    let closed = CancellationToken::new();
+    let session = Session::new(cluster.clone(), login.clone(), sender, closed.clone());
+    session.pool.any(&layout).await?;
+    let (near, pipe) = tokio::io::duplex(PIPE_SIZE);
+    let gateway = Gateway { pipe, table, session, feeds: Feeds::default(), pushes };
+    tokio::spawn(closed.clone().run_until_cancelled_owned(gateway.run()));
+    let stream = Stream::Memory(near, closed.drop_guard());
+    Ok(Connection { stream, moved: CancellationToken::new() })
 }
 
 impl Gateway {

@@ -21,11 +21,12 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::OnceCell;
 
+pub use self::gateway::dedicated_connection;
 pub use self::layout::{Layout, Node, slot_of};
 use self::pool::Pool;
 use self::survey::Survey;
 use super::commands::CommandTable;
-use super::connector::Connector;
+use super::connection::Connector;
 use super::{Connection, Link, Login, Part, RedisError};
 use crate::batch::Batcher;
 use crate::config::RedisConfig;

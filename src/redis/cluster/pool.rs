@@ -2,7 +2,7 @@
 
 use std::future::pending;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use dashmap::DashMap;
 use futures_util::future::select_all;
@@ -12,12 +12,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Cluster, Layout, Node};
 use crate::net::Address;
-use crate::redis::link::PushHandler;
+use crate::redis::link::{NO_TIMEOUT, PushHandler};
 use crate::redis::{Connection, Link, Login, RedisError};
 use crate::resp::Frame;
-
-/// A client's own commands may block for as long as they like.
-const FOR_EVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 pub struct Pool {
     pub cluster: Arc<Cluster>,
@@ -109,7 +106,7 @@ impl Pool {
                 overflowed.cancel();
             }
         });
-        Link::spawn(connection, FOR_EVER, Some(on_push))
+        Link::spawn(connection, NO_TIMEOUT, Some(on_push))
     }
 
     /// The links so far. For a private pool, between its commands.

@@ -55,9 +55,12 @@ impl Route {
     }
 }
 
+/// None for a command whose keys are not known. It finds its node by being redirected.
 pub fn keys<'a>(info: &CommandInfo, args: Args<'a>) -> Vec<&'a [u8]> {
     let mut keys = Vec::new();
-    info.keys(args, |position, _| keys.extend(args.get(position)));
+    if info.locates_keys() {
+        info.keys(args, |position, _| keys.extend(args.get(position)));
+    }
     keys
 }
 

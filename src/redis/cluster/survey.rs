@@ -11,7 +11,7 @@ use super::layout::Layout;
 use super::report::Report;
 use crate::batch::Work;
 use crate::net::Address;
-use crate::redis::connector::Connector;
+use crate::redis::connection::Connector;
 use crate::redis::{Connection, Link, Login, RedisError};
 
 pub struct Survey {

@@ -1,6 +1,5 @@
 //! Finds a command's keys by Redis's key specifications.
 
-use super::has_flag;
 use crate::resp::{Args, Frame, parse_integer};
 
 /// The ACL permissions that a command needs on a key. STRLEN and its like need neither.
@@ -14,6 +13,9 @@ const READ: KeyAccess = KeyAccess { read: true, write: false };
 const WRITE: KeyAccess = KeyAccess { read: false, write: true };
 const BOTH: KeyAccess = KeyAccess { read: true, write: true };
 
+/// SORT's options, with how many arguments follow each.
+const SORT_OPERANDS: [(&str, usize); 4] = [("limit", 2), ("get", 1), ("by", 1), ("store", 1)];
+
 #[derive(Clone, Debug)]
 pub enum KeyFinder {
     /// Most commands: one key, straight after the name.
@@ -23,6 +25,8 @@ pub enum KeyFinder {
     Set,
     Sort,
     Migrate,
+    /// The backend does not say where the keys are, so any argument may be one.
+    Unknown,
 }
 
 #[derive(Clone, Debug)]
@@ -61,14 +65,27 @@ impl KeyFinder {
         Self::First(BOTH)
     }
 
-    pub fn parse(name: &str, specs: &[Frame]) -> Self {
-        let specs: Vec<_> = specs.iter().filter_map(Spec::parse).collect();
+    /// `flags` are the command's, and `specs` is `None` if the backend gives no specifications.
+    pub fn parse(name: &str, flags: &[Frame], specs: Option<&[Frame]>) -> Self {
+        let Some(listed) = specs else { return Self::Unknown };
+        let spec_has = |spec: &Frame, flag| {
+            spec.field("flags").is_some_and(|flags| has_flag(flags.items(), flag))
+        };
+        let listed: Vec<_> = listed.iter().filter(|spec| !spec_has(spec, "not_key")).collect();
+        let specs: Vec<_> = listed.iter().filter_map(|spec| Spec::parse(spec)).collect();
+        // A module may find its keys by code of its own, and describe only some of them, or none.
+        let is_partial = specs.len() < listed.len()
+            || has_flag(flags, "module")
+                && has_flag(flags, "movablekeys")
+                && (specs.iter().all(Spec::is_fixed)
+                    || listed.iter().any(|spec| spec_has(spec, "incomplete")));
         match (name, &specs[..]) {
             ("set", _) => Self::Set,
-            ("sort", _) => Self::Sort,
+            ("sort" | "sort_ro", _) => Self::Sort,
             ("migrate", _) => Self::Migrate,
             // Its conditions reveal the value, though its specification does not say so.
             ("delex", _) => Self::First(BOTH),
+            _ if is_partial => Self::Unknown,
             (
                 _,
                 [
@@ -90,14 +107,15 @@ impl KeyFinder {
             _ if args.len() < 2 => {}
             Self::First(access) => visit(1, *access),
             Self::Specs(specs) => specs.iter().for_each(|spec| spec.visit(args, &mut visit)),
+            Self::Unknown => (1..args.len()).for_each(|position| visit(position, BOTH)),
             Self::Set => {
                 let reveals = |at| ["get", "ifeq", "ifne"].iter().any(|word| args.is(at, word));
                 visit(1, KeyAccess { read: (3..args.len()).any(reveals), write: true });
             }
             Self::Sort => {
                 visit(1, READ);
-                let operands = [("limit", 2), ("get", 1), ("by", 1), ("store", 1)];
-                let store = options(args, 2, &operands).filter(|&at| args.is(at, "store")).last();
+                let store =
+                    options(args, 2, &SORT_OPERANDS).filter(|&at| args.is(at, "store")).last();
                 if let Some(at) = store.filter(|at| at + 1 < args.len()) {
                     visit(at + 1, WRITE);
                 }
@@ -114,6 +132,12 @@ impl KeyFinder {
     }
 }
 
+/// The patterns after SORT's BY and GET, by which it reads keys that it does not name.
+pub fn sort_patterns<'a>(args: Args<'a>) -> impl Iterator<Item = &'a [u8]> {
+    let takes_pattern = move |&at: &usize| args.is(at, "by") || args.is(at, "get");
+    options(args, 2, &SORT_OPERANDS).filter(takes_pattern).filter_map(move |at| args.get(at + 1))
+}
+
 /// The positions of option words, stepping over as many operands as each takes.
 fn options(args: Args, from: usize, operands: &[(&str, usize)]) -> impl Iterator<Item = usize> {
     let next = move |&at: &usize| {
@@ -126,9 +150,6 @@ fn options(args: Args, from: usize, operands: &[(&str, usize)]) -> impl Iterator
 impl Spec {
     fn parse(spec: &Frame) -> Option<Self> {
         let flags = spec.field("flags")?.items();
-        if has_flag(flags, "not_key") {
-            return None;
-        }
         let search = spec.field("begin_search")?.field("spec")?;
         let find = spec.field("find_keys")?.field("spec")?;
         let signed = |map: &Frame, name| isize::try_from(map.field(name)?.integer()?).ok();
@@ -154,6 +175,11 @@ impl Spec {
                 write: ["insert", "update", "delete"].iter().any(|flag| has_flag(flags, flag)),
             },
         })
+    }
+
+    /// Whether its keys' positions follow from the number of arguments alone.
+    fn is_fixed(&self) -> bool {
+        matches!((&self.begin, self.extent), (Begin::Index(_), Extent::Range { .. }))
     }
 
     fn visit(&self, args: Args, visit: &mut impl FnMut(usize, KeyAccess)) {
@@ -194,4 +220,8 @@ impl Spec {
         };
         first..end.min(args.len())
     }
+}
+
+pub fn has_flag(flags: &[Frame], name: &str) -> bool {
+    flags.iter().any(|flag| flag.text() == Some(name))
 }

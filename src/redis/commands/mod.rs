@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-pub use self::key_spec::KeyAccess;
-use self::key_spec::KeyFinder;
+pub use self::key_spec::{KeyAccess, sort_patterns};
+use self::key_spec::{KeyFinder, has_flag};
 pub use self::role::Role;
 use crate::mapping::ops::{self, Op};
 use crate::resp::{Args, Frame};
@@ -87,7 +87,7 @@ impl CommandTable {
     pub fn parse(reply_to_command: &Frame) -> Self {
         let mut commands = Names::parse(reply_to_command.items());
         for (name, stand_in) in STAND_INS {
-            let model = commands.get(stand_in.as_bytes());
+            let model = commands.get(stand_in.as_bytes()).filter(|model| model.locates_keys());
             if let Some((op, model)) = Op::find(name.as_bytes()).zip(model) {
                 commands.add(CommandInfo {
                     name: name.into(),
@@ -122,6 +122,15 @@ impl CommandTable {
         args.get(1).and_then(|word| command.subcommands.get(word)).or(Some(command))
     }
 
+    /// Why maps cannot be used with this backend, if they cannot.
+    pub fn fault(&self) -> Option<&'static str> {
+        let locates_keys = self.iter().any(|info| info.locates_keys());
+        (!locates_keys).then_some(
+            "this server's reply to COMMAND does not say where commands have their keys, so the \
+             proxy cannot tell which use a mapped key. Maps need Redis 7.0 or later, or Valkey",
+        )
+    }
+
     /// Every command and subcommand.
     pub fn iter(&self) -> impl Iterator<Item = &Arc<CommandInfo>> {
         let commands = self.commands.0.values();
@@ -137,8 +146,10 @@ impl CommandInfo {
         let categories = part(6).iter().filter_map(|category| category.text()?.strip_prefix('@'));
         // COMMAND does not always show the may_replicate flag that these have.
         let replicates = matches!(&*name, "publish" | "spublish" | "eval" | "evalsha" | "fcall");
+        let key_finder = KeyFinder::parse(&name, part(2), entry.items().get(8).map(Frame::items));
         Some(Self {
-            op: Op::find(name.as_bytes()),
+            // A command whose keys cannot be told from its values is refused on a mapped key.
+            op: Op::find(name.as_bytes()).filter(|_| !matches!(key_finder, KeyFinder::Unknown)),
             writes: flag("write") || flag("may_replicate") || replicates,
             read_only: flag("readonly"),
             blocking: flag("blocking"),
@@ -149,7 +160,7 @@ impl CommandInfo {
             categories: categories.map(str::to_ascii_lowercase).collect(),
             stand_in: None,
             arity: entry.items().get(1)?.integer()?,
-            key_finder: KeyFinder::parse(&name, part(8)),
+            key_finder,
             subcommands: Names::parse(part(9)),
             name,
         })
@@ -165,13 +176,15 @@ impl CommandInfo {
         ops::arity_fits(self.arity, argc)
     }
 
-    /// Visits the position of each key. Every position is within `args`, however malformed.
+    /// Whether the backend says where all its keys are.
+    pub fn locates_keys(&self) -> bool {
+        !matches!(self.key_finder, KeyFinder::Unknown)
+    }
+
+    /// Visits the position of each key, or without `locates_keys`, of each argument. Every position
+    /// is within `args`, however malformed.
     #[inline]
     pub fn keys(&self, args: Args, visit: impl FnMut(usize, KeyAccess)) {
         self.key_finder.visit(args, visit);
     }
-}
-
-fn has_flag(flags: &[Frame], name: &str) -> bool {
-    flags.iter().any(|flag| flag.text() == Some(name))
 }

@@ -6,10 +6,25 @@ use bytes::BytesMut;
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 
-use super::{Login, RedisError};
+use super::error::RedisError;
+use super::login::Login;
 use crate::net::{Address, Dialer, Stream};
 use crate::resp::{self, Frame, Protocol, ReplyScanner};
+
+pub struct Connection {
+    pub stream: Stream,
+    /// Cancelled when this server stops being the primary.
+    pub moved: CancellationToken,
+}
+
+impl Connection {
+    /// To a server that is asked for itself, and not as the primary.
+    pub(super) fn fixed(stream: Stream) -> Self {
+        Self { stream, moved: CancellationToken::new() }
+    }
+}
 
 pub struct Connector {
     pub dialer: Mutex<Dialer>,
@@ -58,18 +73,28 @@ async fn log_in(
         commands.push(resp::command(&["SELECT", &login.database.to_string()]));
     }
     // What follows a greeting's last reply, as MONITOR's lines do, must stay in the stream.
-    let most = if greeting.is_empty() { u64::MAX } else { 1 };
+    let read_size = if greeting.is_empty() { u64::MAX } else { 1 };
     commands.extend(greeting);
+    exchange(stream, commands, read_size).await.map(drop)
+}
+
+/// Sends encoded commands, each of which must succeed, and returns the last reply.
+pub async fn exchange(
+    stream: &mut Stream,
+    commands: Vec<Vec<u8>>,
+    read_size: u64,
+) -> Result<Frame, RedisError> {
     stream.write_all(&commands.concat()).await.map_err(RedisError::unavailable)?;
     stream.flush().await.map_err(RedisError::unavailable)?;
     let (mut buffer, mut scanner) = (BytesMut::new(), ReplyScanner::default());
+    let mut last = Frame::Nil;
     for _ in commands {
         let len = loop {
             if let Some(len) = scanner.scan(&buffer).map_err(RedisError::unavailable)? {
                 break len;
             }
             if (&mut *stream)
-                .take(most)
+                .take(read_size)
                 .read_buf(&mut buffer)
                 .await
                 .map_err(RedisError::unavailable)?
@@ -78,17 +103,16 @@ async fn log_in(
                 return Err(RedisError::unavailable("Redis closed the connection"));
             }
         };
-        if let Ok(Frame::Error(line)) = Frame::parse(&buffer.split_to(len).freeze()) {
+        last = Frame::parse(&buffer.split_to(len).freeze()).map_err(RedisError::unavailable)?;
+        if let Frame::Error(line) = last {
             return Err(RedisError::Refused(line));
         }
     }
-    Ok(())
+    Ok(last)
 }
 
 #[cfg(test)]
 mod tests {
-    use tokio_util::sync::CancellationToken;
-
     use super::*;
 
     #[tokio::test]
