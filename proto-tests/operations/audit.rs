@@ -1,5 +1,7 @@
 //! `throughline audit`
 
+use std::time::{Duration, Instant};
+
 use serde_json::Value;
 
 use crate::harness::{Direction, ProxyConfig, Relay, Stack, USER_MAPS, USERS};
@@ -157,6 +159,33 @@ async fn it_samples_and_never_repairs_keys_that_are_not_the_proxys() {
     assert_eq!(audit(&config, 0).await["checked"], 1000);
     let sampled = audit(&config.arg("--sample=50"), 0).await["checked"].as_u64().unwrap();
     assert!((300..700).contains(&sampled), "{sampled}");
+}
+
+#[tokio::test]
+async fn it_paces_a_scan_that_finds_no_mapped_key() {
+    let stack = Stack::start(USERS).await;
+    let config = stack.proxy(USER_MAPS).set("changes.source", "proxy-only");
+    assert!(config.start().await.terminate().await.success());
+    let plain: String = (0..1500).map(|id| format!(" plain:{id} x")).collect();
+    assert_eq!(stack.redis.client().await.call(&format!("MSET{plain}")).await, "OK");
+
+    // An empty page counts as 20 keys, so at this rate the third scan is due 2 s after the first.
+    let relay = Relay::to(stack.redis.address()).await;
+    let first_page = relay.hold(Direction::ToServer, "\r\nSCAN\r\n");
+    let absences = relay.hold(Direction::ToServer, "\r\nHSCAN\r\n");
+    let time_the_walk = async {
+        first_page.reached().await;
+        let started = Instant::now();
+        first_page.release();
+        absences.reached().await;
+        absences.release();
+        started.elapsed()
+    };
+    let config = config.redis_via(&relay).arg("--rate=10");
+    let (result, walk) = tokio::join!(audit(&config, 0), time_the_walk);
+    assert_eq!(result["checked"], 0);
+    // Only a lower bound, which no machine is too slow or too fast for.
+    assert!(walk >= Duration::from_secs(2), "two pages took {walk:?}");
 }
 
 #[tokio::test]
