@@ -19,10 +19,15 @@ if [[ $# -gt 0 && $1 != -* ]]; then
     shift
 fi
 
+# `--examples` selects the same features as the tests do, so that no dependency is compiled twice.
+compile() {
+    cargo build --locked --profile $profile --target-dir target --bins --examples
+}
+
 # build COMMIT BINARY
 build() (
     heading "Building $earlier"
-    cargo build --locked --profile $profile
+    compile
     mkdir -p "$(dirname "$2")"
     work=$(mktemp -d "$2.XXXX")
     trap 'rm -rf "$work"' EXIT
@@ -31,7 +36,7 @@ build() (
     cp -Rp target/$directory/{.fingerprint,build,deps} "$work/target/$directory"
     rm -rf "$work/target/$directory"/.fingerprint/throughline-*
     git archive "$1" | tar -x -C "$work"
-    (cd "$work" && cargo build --locked --profile $profile --target-dir target)
+    (cd "$work" && compile)
     mv "$work/target/$directory/throughline" "$2"
 )
 
