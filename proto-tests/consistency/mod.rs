@@ -2,8 +2,12 @@
 
 mod blind;
 mod contention;
+mod foreign_values;
+mod instants;
+mod large_values;
 mod loads;
 mod local_cache;
 mod outages;
 mod standby;
+mod watches;
 mod writes;

@@ -1,6 +1,7 @@
 //! Loads from `replica_url`.
 
 use crate::harness::{Direction, Postgres, Proxy, Relay, Stack, USER_MAPS, USERS, eventually};
+use crate::pair::{ID, NAME, Relayed};
 
 async fn loading_from(stack: &Stack, standby: &Relay) -> Proxy {
     let url = format!("postgres://app@{}/shop", standby.address());
@@ -107,4 +108,41 @@ async fn a_write_that_only_the_standby_shows_yet_is_not_read() {
     standby.sql().await.wait_for("SELECT name FROM users WHERE id = 1", "early").await;
     held.release();
     assert_eq!(reader.read().await, "ada");
+}
+
+// Fails without: standby-per-reader
+#[tokio::test]
+async fn a_reader_that_needs_the_primary_does_not_take_the_others_there() {
+    /// With this many waves under way, the next one gathers all who come.
+    const WAVES_AT_ONCE: usize = 5;
+    let stack = Stack::start(&format!("{USERS} INSERT INTO users VALUES ({ID}, 'old')")).await;
+    let standby = stack.postgres.standby().await;
+    let to_standby = Relay::to(standby.address()).await;
+    let config = stack.proxy(USER_MAPS).set("changes.source", "proxy-only");
+    let url = format!("postgres://app@{}/shop", to_standby.address());
+    let writer = Relayed::start(&stack, config.clone()).await;
+    let proxy = Relayed::start(&stack, config.set("postgres.replica_url", url)).await;
+
+    let update = writer.postgres.hold(Direction::ToServer, "unfinished");
+    let _writing = writer.send(&format!("APPEND {NAME} unfinished")).await;
+    update.reached().await;
+    assert_eq!(proxy.call(&format!("GET {NAME}")).await, "old");
+
+    let waves = proxy.redis.count(Direction::ToServer, "\r\nacquire\r\n");
+    let first_wave = proxy.redis.hold_script("acquire");
+    let mut readers = Vec::new();
+    for wave in 1..=WAVES_AT_ONCE {
+        readers.push(proxy.send(&format!("GET {NAME}")).await);
+        eventually("the next wave", async || waves.get() == wave).await;
+    }
+    let mut of_busy_key = proxy.send(&format!("GET {NAME}")).await;
+    let mut of_quiet_key = proxy.send("GET name:1").await;
+    assert_eq!(proxy.call("PING").await, "PONG");
+    let loads = to_standby.count(Direction::ToServer, "throughline load");
+    let busy_key_loads = to_standby.count(Direction::ToServer, ID);
+    first_wave.release();
+    assert_eq!(of_busy_key.read().await, "old");
+    assert_eq!(of_quiet_key.read().await, "ada");
+    assert_eq!(waves.get(), WAVES_AT_ONCE + 1, "the two readers were not in one wave");
+    assert_eq!((loads.get(), busy_key_loads.get()), (1, 0));
 }

@@ -5,7 +5,9 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::epoch::Epoch;
-use super::scripts::{ACQUIRE, Copy, FILL, GIVE_BACK, new_token, push_copies};
+use super::scripts::{
+    ACQUIRE, Copy, FILL, GIVE_BACK, MAX_KEYS, new_token, push_copies, split_into_calls,
+};
 use super::shards::Shard;
 use crate::mapping::map::{Key, Layout};
 use crate::mapping::ops::Value;
@@ -36,8 +38,12 @@ impl PartialEq for Token {
 
 /// Fails if Redis is out of reach or in another epoch.
 pub async fn acquire(epoch: &Epoch, keys: &[&Key]) -> Result<Vec<Acquired>, RedisError> {
-    let acquire = |shard, keys| acquire_on(shard, epoch, keys);
-    epoch.links.shards.scatter(keys.to_vec(), |key| &key.name, acquire).await
+    let mut answers = Vec::new();
+    for keys in keys.chunks(MAX_KEYS) {
+        let acquire = |shard, keys| acquire_on(shard, epoch, keys);
+        answers.extend(epoch.links.shards.scatter(keys.to_vec(), |key| &key.name, acquire).await?);
+    }
+    Ok(answers)
 }
 
 async fn acquire_on(
@@ -96,14 +102,25 @@ pub struct Filling<'a> {
     pub copy: Option<(Option<&'a Value>, Duration)>,
 }
 
+impl Filling<'_> {
+    fn size(&self) -> usize {
+        self.copy.and_then(|(value, _)| value).map_or(0, Value::size)
+    }
+}
+
 /// Returns whether each was stored. The keys are distinct.
 pub async fn fill(epoch: &Epoch, fillings: &[Filling<'_>]) -> Vec<bool> {
-    if fillings.is_empty() {
-        return Vec::new();
+    let mut stored = Vec::with_capacity(fillings.len());
+    for call in split_into_calls(fillings.iter().map(Filling::size)) {
+        let fill = |shard, fillings| fill_on(shard, epoch, fillings);
+        let part = fillings[call].iter().collect();
+        match epoch.links.shards.scatter(part, |filling| &filling.key.name, fill).await {
+            Ok(verdicts) => stored.extend(verdicts),
+            Err(_) => break,
+        }
     }
-    let fill = |shard, fillings| fill_on(shard, epoch, fillings);
-    let verdicts = epoch.links.shards.scatter(fillings.iter().collect(), |f| &f.key.name, fill);
-    verdicts.await.unwrap_or_else(|_| vec![false; fillings.len()])
+    stored.resize(fillings.len(), false);
+    stored
 }
 
 async fn fill_on(

@@ -19,6 +19,7 @@ mod loader;
 mod local;
 pub mod ownership;
 mod read;
+mod recent_drops;
 pub mod record;
 pub mod scripts;
 pub mod shards;
@@ -26,6 +27,7 @@ mod standby;
 mod tracking;
 pub mod trust;
 mod watcher;
+pub mod watches;
 mod write;
 
 use std::sync::Arc;
@@ -179,16 +181,6 @@ impl Cache {
             Writer::new(&mut out, protocol).error(&failure.0);
             out
         })
-    }
-
-    /// Reads the rows themselves and their pending writes, at one instant, and leaves the cache alone.
-    pub async fn load(&self, keys: Vec<Key>) -> Result<Vec<Loaded>, Failure> {
-        if keys.iter().any(|key| !key.map.loads_rows()) {
-            return Err(Failure::new("ERR a key of an aside map has no row to watch".into()));
-        }
-        let loaded = self.load_current(&self.loader, keys, true).await?;
-        self.outlast_read_leases(Instant::now()).await;
-        Ok(loaded)
     }
 
     /// The rows as Postgres has them, whatever is queued for them.

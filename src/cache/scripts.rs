@@ -1,5 +1,6 @@
 //! The Lua scripts, and the names of what the proxy keeps in Redis.
 
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use crate::config::RedisConfig;
@@ -11,6 +12,25 @@ use crate::sabotage;
 
 /// Lua unpacks at most 8,000 values at once, and a key may need two.
 pub const MAX_KEYS: usize = 3000;
+
+/// Redis serves nobody else while a script stores, so one call carries about this much at most.
+const MAX_CALL_BYTES: usize = 4 << 20;
+
+/// Divides keys among calls, given the size of the copy that goes with each.
+pub fn split_into_calls(sizes: impl Iterator<Item = usize>) -> Vec<Range<usize>> {
+    let (mut calls, mut bytes) = (Vec::<Range<usize>>::new(), 0);
+    for (place, size) in sizes.enumerate() {
+        bytes += size;
+        match calls.last_mut() {
+            Some(call) if call.len() < MAX_KEYS && bytes <= MAX_CALL_BYTES => call.end += 1,
+            _ => {
+                calls.push(place..place + 1);
+                bytes = size;
+            }
+        }
+    }
+    calls
+}
 
 /// Declares scripts by their files in the `lua` folder beside the caller: a name, flags, and the
 /// file that goes between the prelude and the script, if any.
@@ -46,6 +66,8 @@ scripts! {
     FINISH_BY_DROPPING = "finish", " flags=allow-oom";
     EVICT = "evict", " flags=allow-oom";
     TOUCH = "touch", " flags=allow-oom";
+    WATCH = "watch", " flags=allow-oom";
+    END_WATCHES = "end_watches", " flags=allow-oom";
     CLAIM = "claim", " flags=allow-oom";
     SWEEP = "sweep", " flags=allow-oom";
     STATUS = "status", " flags=no-writes";

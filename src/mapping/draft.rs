@@ -5,16 +5,19 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use foldhash::HashMap;
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 
 use super::map::{Key, Lookup, Row};
 use super::ops::Value;
 use super::schema::{Dependent, Schema};
 use super::shape::RowChange;
 use super::slot::{Knowledge, Slot};
-use super::unit::{Reach, Seen, Step, View};
+use super::unit::{Reach, Seen, Step, View, watched_version};
 use crate::resp::{Protocol, Writer};
 use crate::sabotage;
+
+/// A short SETRANGE can make a large value, so a MULTI's own size does not bound what it writes.
+const MAX_ASSIGNED_BYTES: usize = 1 << 30;
 
 pub struct Draft<'a> {
     schema: &'a Schema,
@@ -28,6 +31,10 @@ pub struct Draft<'a> {
     had_side_effects: bool,
     /// Every key whose copy the transaction may outdate.
     affected: IndexMap<Bytes, Affected, foldhash::fast::RandomState>,
+    /// The keys that it changes in a way that their versions may not show to WATCH.
+    pub traceless: IndexSet<Key, foldhash::fast::RandomState>,
+    /// The sum of that of the slots.
+    pub assigned_bytes: usize,
     pub now_ms: i64,
 }
 
@@ -56,6 +63,8 @@ impl<'a> Draft<'a> {
             side_effects_pending: false,
             had_side_effects: false,
             affected: IndexMap::default(),
+            traceless: IndexSet::default(),
+            assigned_bytes: 0,
             now_ms: 0,
         }
     }
@@ -113,7 +122,11 @@ impl<'a> Draft<'a> {
         run_commands(self);
         let succeeded = self.changed.len() == self.slots.len() && !self.side_effects_pending;
         if !succeeded {
-            self.slots.iter_mut().for_each(|slot| slot.row = None);
+            for slot in &mut self.slots {
+                slot.row = None;
+                slot.assigned_bytes = 0;
+            }
+            self.assigned_bytes = 0;
             self.side_effects_pending = false;
             self.flushed(false);
         }
@@ -140,11 +153,11 @@ impl<'a> Draft<'a> {
             || slots.any(|slot| slot.knowledge == Knowledge::Unsure || may_alias(slot))
     }
 
-    /// What WATCH compares: 0 for a key that does not exist.
+    /// What WATCH compares: 0 if there is no row.
     pub fn version(&self, key: &Key, slot: usize) -> u32 {
         let slot = &self.slots[slot];
-        let value = slot.row.as_ref().and_then(|row| key.map.value(row, self.now_ms));
-        value.map_or(0, |_| slot.version)
+        let Some(row) = &slot.row else { return 0 };
+        watched_version(slot.version, key.map.value(row, self.now_ms).is_some())
     }
 
     /// Runs a command on slots that are exact, and appends its reply.
@@ -157,6 +170,9 @@ impl<'a> Draft<'a> {
     }
 
     fn try_run(&mut self, step: &Step, slots: &[usize], out: &mut Writer) -> Result<(), String> {
+        if self.assigned_bytes > MAX_ASSIGNED_BYTES {
+            return Err("ERR the transaction has written over 1 GiB to rows; split it".into());
+        }
         let now_ms = self.now_ms;
         let row = |nth: usize| self.slots[slots[nth]].row.as_ref();
         let keys = || step.keys.iter().enumerate();
@@ -200,6 +216,9 @@ impl<'a> Draft<'a> {
             self.changed.push(index);
             self.affect_keys_of_current(index);
         }
+        self.note_traceless(index, &change);
+        let replaced = std::mem::replace(&mut self.slots[index].assigned_bytes, change.size());
+        self.assigned_bytes = self.assigned_bytes - replaced + change.size();
         // Whether a map ignores the change shows only once it is made.
         let picky = self.schema.dependents_of(&lookup.relation).any(Dependent::ignores_columns);
         let before = self.slots[index].row.as_ref().filter(|_| picky).cloned();
@@ -211,6 +230,25 @@ impl<'a> Draft<'a> {
         if self.changed_through.iter().all(|known| known.id != lookup.id) {
             self.changed_through.push(lookup);
         }
+    }
+
+    /// A key that loses its row looks as it did before it had one.
+    fn note_traceless(&mut self, index: usize, change: &RowChange) {
+        let (schema, Slot { lookup, row, .. }) = (self.schema, &self.slots[index]);
+        let (relation, Some(row)) = (&lookup.relation, row) else { return };
+        let is_traceless = |dependent: &&Dependent| match change {
+            RowChange::Delete => true,
+            RowChange::Assign(cells) => {
+                let lookup = &dependent.map.lookup;
+                let in_key =
+                    |field: usize| lookup.key_columns.contains(&relation.fields[field].column);
+                let may_leave = lookup.filter.is_some() || cells.iter().any(|cell| in_key(cell.0));
+                may_leave || !relation.has_row_versions()
+            }
+        };
+        let watchable = schema.dependents_of(relation).filter(|d| d.map.loads_rows());
+        let keys = watchable.filter(is_traceless).filter_map(|d| schema.key_of_row(d, row));
+        self.traceless.extend(keys);
     }
 
     pub fn changed(&self) -> &[usize] {
@@ -273,7 +311,8 @@ impl<'a> Draft<'a> {
             let value = row.and_then(|row| key.map.value(row, self.now_ms));
             let expiry = row.and_then(|row| key.map.row_expiry(row));
             let life = life.unwrap_or_else(|| key.map.life_of_copy(expiry, self.now_ms));
-            (!life.is_zero()).then_some(NewCopy { value, life, written: slot.written })
+            let is_kept = !life.is_zero() && key.map.may_cache(value.as_ref());
+            is_kept.then_some(NewCopy { value, life, written: slot.written })
         };
         self.affected.values().map(copy).collect()
     }

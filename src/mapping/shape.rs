@@ -6,9 +6,9 @@ use bytes::Bytes;
 use indexmap::IndexMap;
 use serde_json::value::RawValue;
 
-use super::map::{Form, Layout, Map, Row};
-use super::ops::{Edit, Expiry, Value};
-use crate::resp::parse_integer;
+use super::map::{Form, Layout, Map, Relation, Row};
+use super::ops::{Edit, Expiry, Kind, Op, Value};
+use crate::resp::{Args, parse_integer};
 
 /// New cells, by field.
 pub type Assignments = Vec<(usize, Option<Bytes>)>;
@@ -25,6 +25,22 @@ pub struct Effect {
 pub enum RowChange {
     Assign(Assignments),
     Delete,
+}
+
+impl RowChange {
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Assign(cells) => cells.iter().flat_map(|(_, cell)| cell).map(Bytes::len).sum(),
+            Self::Delete => 0,
+        }
+    }
+}
+
+impl Relation {
+    /// A role with grants on single columns may not read them, and compares values instead.
+    pub fn has_row_versions(&self) -> bool {
+        self.table.may_select_all
+    }
 }
 
 impl Map {
@@ -73,6 +89,7 @@ impl Map {
         row: Option<&Row>,
         now_ms: i64,
     ) -> Result<Effect, String> {
+        self.check_size(edit, row, now_ms)?;
         let (mut cells, expiry) = match edit {
             Edit::Delete if self.deletes_rows() => {
                 return Ok(Effect { row: Some(RowChange::Delete), copy_life: None });
@@ -100,6 +117,50 @@ impl Map {
         }
         let row = (assigns || !cells.is_empty()).then_some(RowChange::Assign(cells));
         Ok(Effect { row, copy_life })
+    }
+
+    /// Refuses a write with an argument that no row may hold, before anything copies it.
+    #[inline]
+    pub fn check_arguments(&self, op: &Op, args: Args) -> Result<(), String> {
+        let max = self.config.max_value;
+        if args.bytes().len() <= max || op.kind != Kind::Write || !self.writes_rows() {
+            return Ok(());
+        }
+        args.iter().find(|arg| arg.len() > max).map_or(Ok(()), |arg| Err(self.too_large(arg.len())))
+    }
+
+    /// A value that SQL has made too large may still be changed in ways that do not grow it.
+    fn check_size(&self, edit: &Edit, row: Option<&Row>, now_ms: i64) -> Result<(), String> {
+        let length = |cell: &Option<Bytes>| cell.as_ref().map_or(0, Bytes::len);
+        let size = match (edit, &self.layout) {
+            (Edit::Set(value, _), _) => value.len(),
+            (Edit::Fields(edits), Layout::Hash(members)) => {
+                let size_of = |(name, field): &(Bytes, usize)| {
+                    let edited = edits.iter().find(|edit| edit.0 == name).map(|edit| &edit.1);
+                    edited.or(row.map(|row| &row[*field])).map_or(0, length)
+                };
+                members.iter().map(size_of).sum()
+            }
+            _ => 0,
+        };
+        let size_now = || row.and_then(|row| self.value(row, now_ms)).map_or(0, |now| now.size());
+        if size > self.config.max_value && self.writes_rows() && size > size_now() {
+            return Err(self.too_large(size));
+        }
+        Ok(())
+    }
+
+    fn too_large(&self, size: usize) -> String {
+        format!(
+            "ERR a value of {size} bytes exceeds limits.max_value ({} bytes) for map '{}'; store \
+             less, or raise the limit",
+            self.config.max_value, self.config.key
+        )
+    }
+
+    /// A value that SQL has made too large is read from Postgres each time.
+    pub fn may_cache(&self, value: Option<&Value>) -> bool {
+        value.is_none_or(|value| value.size() <= self.config.max_value)
     }
 
     /// The life that an expiry gives a cached copy.

@@ -40,6 +40,8 @@ pub struct Slot {
     pub held: bool,
     pub pending: Option<Pending>,
     pub written: bool,
+    /// The size of its latest change.
+    pub assigned_bytes: usize,
 }
 
 impl Slot {
@@ -54,6 +56,7 @@ impl Slot {
             held: false,
             pending: None,
             written: false,
+            assigned_bytes: 0,
         }
     }
 

@@ -17,10 +17,34 @@ pub struct Step {
 #[derive(Debug)]
 pub struct Unit {
     pub steps: Vec<Step>,
-    /// Each watched key, and the version that its row had.
-    pub watched: Vec<(Key, u32)>,
+    pub watched: Vec<(Key, Watch)>,
     /// Whether the replies are those of EXEC.
     pub is_multi: bool,
+}
+
+/// What WATCH found for a key, and EXEC must find again.
+#[derive(Clone, Copy, Debug)]
+pub struct Watch {
+    /// 0 if there is no row.
+    pub version: u32,
+    /// Set if writes could bring the version back, as an insert and a delete do.
+    pub mark: Option<Mark>,
+}
+
+/// Stands for a token in Redis that such writes remove.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mark(pub u64);
+
+/// Compares a key's present version with the one that was watched.
+impl PartialEq<Watch> for u32 {
+    fn eq(&self, watch: &Watch) -> bool {
+        *self == watch.version
+    }
+}
+
+/// The version of a key whose row exists. A row that expires changes it without a write.
+pub fn watched_version(row_version: u32, has_value: bool) -> u32 {
+    if has_value { row_version } else { (row_version ^ (1 << 31)).max(1) }
 }
 
 /// What a command can do to a key of a map.
@@ -85,6 +109,11 @@ impl Unit {
     pub fn keys(&self) -> impl Iterator<Item = &Key> {
         let watched = self.watched.iter().map(|(key, _)| key);
         self.steps.iter().flat_map(|step| &step.keys).chain(watched)
+    }
+
+    /// The watched keys that have a mark.
+    pub fn marked_keys(&self) -> impl Iterator<Item = &Key> {
+        self.watched.iter().filter(|(_, watch)| watch.mark.is_some()).map(|(key, _)| key)
     }
 
     pub fn is_blind(&self) -> bool {

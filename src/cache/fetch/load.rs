@@ -9,9 +9,10 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tokio::sync::oneshot::Sender;
 
-use super::{Answer, Answers};
+use super::{Answer, Answers, Need};
 use crate::cache::copies::{self, Filling, Token};
 use crate::cache::epoch::Epoch;
+use crate::cache::loader::Loader;
 use crate::cache::local::Stamp;
 use crate::cache::{Cache, Entry, Failure, Loaded};
 use crate::mapping::map::Key;
@@ -74,6 +75,9 @@ impl Part {
     }
 }
 
+/// For each key of a load, its entry, or `None` if the row is too large to share the load.
+type Entries = Vec<Option<Arc<Entry>>>;
+
 type Reader = (SmallVec<[Part; 1]>, Sender<Answers>);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -86,10 +90,10 @@ pub struct Kind {
 }
 
 impl Kind {
-    pub fn new(key: &Key, atomic: bool, from_standby: bool) -> Self {
+    pub fn new(key: &Key, need: Need, from_standby: bool) -> Self {
         // A pending write that this proxy cannot decode must fail only the readers of its key.
-        let map = (!atomic && !key.map.writes_behind()).then_some(key.map.fingerprint);
-        Self { map, atomic, from_standby }
+        let map = (need == Need::Shared && !key.map.writes_behind()).then_some(key.map.fingerprint);
+        Self { map, atomic: need.is_atomic(), from_standby }
     }
 }
 
@@ -147,11 +151,10 @@ impl Load {
 
     async fn load_and_answer(mut self, cache: &Cache, terms: &Terms) {
         let standby = cache.standby_loader.as_ref().filter(|_| self.kind.from_standby);
-        let (loader, keys) = (standby.unwrap_or(&cache.loader), self.keys.keys().cloned());
-        let loaded = cache.load_current(loader, keys.collect(), self.kind.atomic).await;
+        let loaded = self.select(cache, standby.unwrap_or(&cache.loader)).await;
         let entries = loaded.map(|rows| self.entries(rows, terms.asked));
         let mut readers = std::mem::take(&mut self.readers);
-        let fill = self.fill(terms, entries.as_deref().ok());
+        let fill = self.fill(terms, entries.as_ref().ok());
 
         // Only with these does an answer depend on whether it was stored, or on when.
         let is_final = standby.is_none()
@@ -175,18 +178,32 @@ impl Load {
         answer(readers, &entries);
     }
 
-    fn entries(&self, rows: Vec<Loaded>, asked: Instant) -> Vec<Arc<Entry>> {
-        let entry = |(key, Loaded { value, row_expiry, now_ms, .. }): (&Key, _)| {
-            Arc::new(Entry { value, deadline: asked + key.map.life_of_copy(row_expiry, now_ms) })
+    async fn select(&self, cache: &Cache, loader: &Loader) -> Result<Vec<Option<Loaded>>, Failure> {
+        let keys = self.keys.keys().cloned().collect();
+        if self.kind.map.is_some() {
+            return loader.load_small(keys).await.map_err(|error| cache.failure(error));
+        }
+        let rows = cache.load_current(loader, keys, self.kind.atomic).await?;
+        Ok(rows.into_iter().map(Some).collect())
+    }
+
+    fn entries(&self, rows: Vec<Option<Loaded>>, asked: Instant) -> Entries {
+        let entry = |(key, row): (&Key, Option<Loaded>)| {
+            let Loaded { value, row_expiry, now_ms, .. } = row?;
+            let deadline = asked + key.map.life_of_copy(row_expiry, now_ms);
+            Some(Arc::new(Entry { value, deadline }))
         };
         self.keys.keys().zip(rows).map(entry).collect()
     }
 
-    /// Returns whether each key was stored. With no entries, it gives the tokens back.
-    async fn fill(&self, terms: &Terms, entries: Option<&[Arc<Entry>]>) -> Vec<bool> {
+    /// Returns whether each key was stored. A key with nothing to store gives its token back.
+    async fn fill(&self, terms: &Terms, entries: Option<&Entries>) -> Vec<bool> {
+        let to_store = |place: usize, key: &Key| {
+            entries?[place].as_ref().filter(|entry| key.map.may_cache(entry.value.as_ref()))
+        };
         let mut stored = vec![false; self.keys.len()];
         let filling = |(place, (key, token)): (usize, (_, &Option<Token>))| {
-            let entry = entries.map(|entries| &entries[place]);
+            let entry = to_store(place, key);
             let copy = entry.map(|entry| (entry.value.as_ref(), entry.deadline - terms.asked));
             Some((place, Filling { key, token: (*token)?, copy }))
         };
@@ -198,8 +215,8 @@ impl Load {
             places.into_iter().zip(fillings).zip(verdicts)
         {
             stored[place] = verdict;
-            match entries {
-                Some(entries) if verdict => terms.keep_locally(key, &entries[place]),
+            match to_store(place, key) {
+                Some(entry) if verdict => terms.keep_locally(key, entry),
                 Some(_) => key.map.stats.refused_stores.add(1),
                 None => {}
             }
@@ -208,9 +225,11 @@ impl Load {
     }
 }
 
-fn answer(readers: impl IntoIterator<Item = Reader>, entries: &Result<Vec<Arc<Entry>>, Failure>) {
-    send(readers, |place| {
-        Answer::Read(entries.as_ref().map(|entries| entries[place].clone()).map_err(Failure::clone))
+fn answer(readers: impl IntoIterator<Item = Reader>, entries: &Result<Entries, Failure>) {
+    send(readers, |place| match entries.as_ref().map(|entries| &entries[place]) {
+        Ok(Some(entry)) => Answer::Read(Ok(entry.clone())),
+        Ok(None) => Answer::TooLargeToShare,
+        Err(failure) => Answer::Read(Err(failure.clone())),
     });
 }
 

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use tokio::sync::oneshot::Sender;
 
 use super::load::{Kind, Load, Part, Terms};
-use super::{Answer, Answers, Ask};
+use super::{Answer, Answers, Ask, Need};
 use crate::batch::StagedWork;
 use crate::cache::copies::{self, Acquired, Token};
 use crate::cache::epoch::Epoch;
@@ -17,6 +17,7 @@ use crate::cache::loader::Loader;
 use crate::cache::scripts::MAX_KEYS;
 use crate::cache::{Cache, Entry};
 use crate::mapping::map::Key;
+use crate::sabotage;
 
 pub(super) struct Waves(pub Weak<Cache>);
 
@@ -56,7 +57,7 @@ impl StagedWork for Waves {
         let places: Vec<SmallVec<[usize; 1]>> =
             asks.iter_mut().map(|ask| ask.keys.drain(..).map(&mut place_of).collect()).collect();
         let asked = Instant::now();
-        let epoch = cache.trust.epoch(asked).filter(|_| keys.len() <= MAX_KEYS);
+        let epoch = cache.trust.epoch(asked);
         let impatient = asks.iter().any(|ask| ask.impatient);
         let mut wave = Wave {
             terms: Terms::new(epoch, asked),
@@ -105,22 +106,33 @@ impl Wave {
 
     /// Answers a reader now, or adds it to a load.
     fn answer(&mut self, ask: &Ask, places: &[usize], sender: Sender<Answers>) {
-        let needs_snapshot = ask.atomic && !self.has_from_one_instant(places);
+        let needs_snapshot = ask.need.is_atomic() && !self.has_from_one_call(places);
+        let takes_copies = ask.need != Need::OneSnapshot;
         let may_store = |&place: &usize| match self.found[place] {
             Found::Granted(_) => true,
             Found::Nothing => false,
-            Found::Copy(_) | Found::Taken(_) | Found::Loading(_) => !needs_snapshot,
+            Found::Copy(_) => takes_copies,
+            Found::Taken(_) | Found::Loading(_) => !needs_snapshot,
         };
+        // A reader that must use the primary does not take the wave's other readers there with it.
+        let has_own_choice = sabotage::holds("standby-per-reader")
+            || self.found.iter().all(|found| !matches!(found, Found::Nothing));
         let from_standby = !ask.from_primary
             && self.cache.standby_loader.as_ref().is_some_and(Loader::may_use_standby)
-            && places.iter().all(may_store);
+            && places.iter().all(may_store)
+            && has_own_choice;
         let (mut load, mut parts) = (None, SmallVec::<[Part; 1]>::new());
         for &place in places {
             let key = &self.keys[place];
-            let kind = Kind::new(key, ask.atomic, from_standby);
+            let kind = Kind::new(key, ask.need, from_standby);
             let token = match self.found[place] {
                 Found::Granted(token) => Some(token),
                 Found::Nothing => None,
+                Found::Copy(ref entry) if needs_snapshot && takes_copies => {
+                    key.map.stats.redis_hits.add(1);
+                    parts.push(Part::Known(Answer::Unconfirmed(entry.clone())));
+                    continue;
+                }
                 _ if needs_snapshot => None,
                 Found::Loading(token) if ask.impatient && !self.own_tokens.contains(&token) => {
                     Some(token)
@@ -148,11 +160,12 @@ impl Wave {
         }
     }
 
-    /// Two shards answer at two instants.
-    fn has_from_one_instant(&self, places: &[usize]) -> bool {
+    /// Whether one script call gave copies of all these keys.
+    fn has_from_one_call(&self, places: &[usize]) -> bool {
         let Some(epoch) = &self.terms.epoch else { return false };
         let shard = |&place: &usize| epoch.links.shards.place(&self.keys[place].name);
-        places.iter().all(|&place| matches!(self.found[place], Found::Copy(_)))
+        self.keys.len() <= MAX_KEYS
+            && places.iter().all(|&place| matches!(self.found[place], Found::Copy(_)))
             && places.windows(2).all(|pair| shard(&pair[0]) == shard(&pair[1]))
     }
 }

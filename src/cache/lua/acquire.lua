@@ -15,12 +15,14 @@ if not in_epoch(ARGV[3]) then
 end
 
 local copies, missed = string.find(shapes, 's', 1, true) and call('MGET', unpack(keys)) or {}, {}
+local lives = {}
 for i = 1, #keys do
   if byte(shapes, i) == HASH then
     local fields = redis.pcall('HGETALL', keys[i])
     copies[i] = #fields > 0 and fields
   end
-  if not copies[i] then
+  lives[i] = copies[i] and life_of_copy(keys[i])
+  if not lives[i] then
     missed[#missed + 1] = keys[i]
   end
 end
@@ -47,8 +49,8 @@ end
 local reply, miss = { now }, 0
 for i = 1, #keys do
   local at = #reply
-  if copies[i] then
-    reply[at + 1], reply[at + 2] = math.max(call('PTTL', keys[i]), 0), copies[i]
+  if lives[i] then
+    reply[at + 1], reply[at + 2] = lives[i], copies[i]
   else
     miss = miss + 1
     reply[at + 1], reply[at + 2] = judge_miss(keys[i], absent_until[miss], guards[miss])

@@ -7,7 +7,7 @@ local guards, retimed = read_guards(), {}
 for i, key in ipairs(keys) do
   if ARGV[2 + i] == '0' then
     drop(key, guards[i])
-  elseif call('PEXPIRE', key, ARGV[2 + i]) == 1 then
+  elseif life_of_copy(key) and call('PEXPIRE', key, ARGV[2 + i]) == 1 then
     retimed[#retimed + 1] = key
   end
 end

@@ -1,4 +1,5 @@
--- Drops the keys of changed rows, unless the change is the token holder's own.
+-- Drops the keys of changed rows, unless the change is the token holder's own, and ends
+-- the watches on them.
 --
 -- Arguments, after the lease's: for each key, the token that its transaction carried, or ''.
 -- Returns the state of the lease, and the time.
@@ -17,6 +18,7 @@ if state == INTACT then
       set_guard(key, NO_TOKEN)
     end
   end
+  end_watches()
   apply()
 end
 return { state, now_us }

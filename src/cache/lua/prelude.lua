@@ -88,15 +88,23 @@ local function store(key, shape, at)
   if shape == STRING then
     call('SET', key, ARGV[at + 1], 'PXAT', ARGV[at])
   elseif shape == HASH then
-    -- Only a direct client could have put something else under this name.
-    if type(redis.pcall('HSET', key, unpack(ARGV, at + 2, at + 1 + ARGV[at + 1]))) == 'table' then
+    -- Someone who does not know the map may have put something else under this name.
+    if holds('copy-has-ttl') then
       call('UNLINK', key)
     end
+    call('HSET', key, unpack(ARGV, at + 2, at + 1 + ARGV[at + 1]))
     call('PEXPIREAT', key, ARGV[at])
   else
     local count = #absences
     absences[count + 1], absences[count + 2] = key, ARGV[at]
   end
+end
+
+-- The life that the key's copy has left, or false. Every copy expires, so a key that does not was
+-- stored by a direct client or by a proxy that lacks the map, and is no copy.
+local function life_of_copy(key)
+  local life = call('PTTL', key)
+  return (life >= 0 or life == -1 and not holds('copy-has-ttl')) and math.max(life, 0)
 end
 
 local function tell_local_caches(changed)
@@ -129,6 +137,21 @@ end
 
 local function read_guards()
   return #keys > 0 and call('HMGET', GUARDS, unpack(keys)) or {}
+end
+
+-- The mark of a watched key is a field of GUARDS that starts with NUL, which no mapped key holds.
+local function watch_fields()
+  local fields = {}
+  for i, key in ipairs(keys) do
+    fields[i] = '\0' .. key
+  end
+  return fields
+end
+
+local function end_watches()
+  if #keys > 0 then
+    call('HDEL', GUARDS, unpack(watch_fields()))
+  end
 end
 
 local function in_epoch(epoch)

@@ -9,13 +9,14 @@ use tokio::sync::Semaphore;
 use crate::cache::dropping::Dropping;
 use crate::cache::epoch::Epoch;
 use crate::cache::scripts::{
-    BEGIN, Copy, FINISH, FINISH_BY_DROPPING, MAX_KEYS, new_token, push_copies,
+    BEGIN, Copy, FINISH, FINISH_BY_DROPPING, MAX_KEYS, new_token, push_copies, split_into_calls,
 };
 use crate::cache::shards::{Shard, Shards};
 use crate::cache::{Cache, Failure, aside};
 use crate::config::Source;
 use crate::mapping::draft::NewCopy;
 use crate::mapping::map::Key;
+use crate::mapping::ops::Value;
 use crate::redis::RedisError;
 use crate::resp::Frame;
 use crate::sabotage;
@@ -84,8 +85,9 @@ impl Intents {
     /// Returns how many intents Redis had lost.
     async fn try_finish(&self, copies: &[Option<NewCopy>]) -> Result<i64, Failure> {
         let mut lost = 0;
-        for first in (0..self.keys.len()).step_by(MAX_KEYS) {
-            let range = first..self.keys.len().min(first + MAX_KEYS);
+        let value = |nth: usize| copies.get(nth)?.as_ref()?.value.as_ref();
+        let sizes = (0..self.keys.len()).map(|nth| value(nth).map_or(0, Value::size));
+        for range in split_into_calls(sizes) {
             lost += self.cache.drop_with(&Finish { intents: self, range, copies }).await?;
         }
         Ok(lost)

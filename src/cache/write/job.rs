@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
+use super::MAX_BYTES;
 use crate::mapping::map::Key;
 use crate::mapping::schema::Schema;
 use crate::mapping::unit::Unit;
@@ -74,11 +75,18 @@ impl Job {
         self.units.iter().take(self.window)
     }
 
+    /// Takes fewer units if they would not fit in a batch, but at least one.
     pub fn set_window(&mut self, window: usize) {
-        self.window = window.max(1).min(self.units.len());
+        (self.window, self.bytes) = (0, 0);
+        for unit in self.units.iter().take(window.max(1)) {
+            let size: usize = unit.steps.iter().map(|step| step.command.args().bytes().len()).sum();
+            if self.window > 0 && self.bytes + size > MAX_BYTES {
+                break;
+            }
+            self.window += 1;
+            self.bytes += size;
+        }
         self.rows = self.current().flat_map(Unit::keys).map(row_of).collect();
-        let steps = self.current().flat_map(|unit| &unit.steps);
-        self.bytes = steps.map(|step| step.command.args().bytes().len()).sum();
     }
 
     /// Gives the current units at least this long, and more for their size.

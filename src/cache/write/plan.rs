@@ -50,9 +50,10 @@ pub fn must_stay_absent(plan: &[Planned]) -> impl Iterator<Item = usize> {
         let spans_rows = planned.slots().any(|slot| Some(slot) != own);
         follows_other_rows |= planned.slots().any(|slot| Some(slot) != first);
         // An insert holds the key in the unique index, and fails if another came first.
-        let inserts =
-            || unit.watched.is_empty() && unit.steps.iter().all(Step::creates_missing_key);
-        !unit.is_blind() && (spans_rows || follows_other_rows && !inserts())
+        let inserts = || unit.steps.iter().all(Step::creates_missing_key);
+        // A row that came and went after the marks were read would go unnoticed.
+        let is_watching = !unit.watched.is_empty();
+        is_watching || !unit.is_blind() && (spans_rows || follows_other_rows && !inserts())
     };
     plan.iter().filter(relies).flat_map(Planned::slots)
 }

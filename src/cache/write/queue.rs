@@ -10,15 +10,14 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::Job;
 use super::batch::Batch;
 use super::pace::{Pace, TURN};
+use super::{Job, MAX_BYTES};
 use crate::cache::Cache;
 use crate::mapping::schema::Schema;
 use crate::postgres::sql::Locking;
 
 const MAX_ROWS: usize = 2000;
-const MAX_BYTES: usize = 4 * 1024 * 1024;
 /// After a blind write has met a lock or a constraint, batches lock their rows first for this long.
 const CAUTION: Duration = Duration::from_secs(5);
 

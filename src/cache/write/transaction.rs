@@ -3,18 +3,20 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::HashMap;
 use tokio::time::Instant;
 
-use super::Job;
 use super::flush::Round;
 use super::intents::Intents;
 use super::plan::{self, Planned, Progress};
 use super::queue::Claim;
-use crate::cache::{Cache, Failure, unix_millis};
+use super::{Job, MAX_BYTES};
+use crate::cache::{Cache, Failure, unix_millis, watches};
 use crate::config::Source;
 use crate::mapping::draft::Draft;
+use crate::mapping::map::Key;
 use crate::mapping::slot::Knowledge;
-use crate::mapping::unit::Reach;
+use crate::mapping::unit::{Mark, Reach, Watch};
 use crate::postgres::sql::{self, Locking};
 use crate::postgres::statement::Statement;
 use crate::postgres::{DbError, ErrorKind, Session};
@@ -43,7 +45,7 @@ pub enum Manner {
 }
 
 pub enum Setback {
-    /// `begin` failed, so nothing was committed.
+    /// Redis failed before the commit, so nothing was committed.
     Redis(Failure),
     /// Nothing was committed.
     Postgres(DbError),
@@ -65,6 +67,8 @@ pub struct Transaction<'a> {
     session: Session,
     draft: Draft<'a>,
     intents: Intents,
+    /// Those of the watched keys, as read once their rows were held.
+    marks: HashMap<Key, Mark>,
     manner: Manner,
     open: bool,
     round_trips: usize,
@@ -89,6 +93,7 @@ impl<'a> Transaction<'a> {
             session,
             draft,
             intents,
+            marks: HashMap::default(),
             manner,
             open: false,
             round_trips: 0,
@@ -140,6 +145,8 @@ impl<'a> Transaction<'a> {
         self.wait_for_contested(&jobs[0]).await?;
         self.open(false).await?;
         self.hold_absent_rows(plans).await?;
+        let marked: Vec<_> = plans.iter().flatten().flat_map(|p| p.unit.marked_keys()).collect();
+        self.marks = watches::marks(self.cache, &marked).await.map_err(Setback::Redis)?;
         let mut progress = Vec::with_capacity(jobs.len());
         for (job, plan) in jobs.iter().zip(plans) {
             let mut done = Progress::default();
@@ -148,7 +155,9 @@ impl<'a> Transaction<'a> {
                     |(_, slot): &(_, usize)| self.draft.slots[*slot].knowledge == Knowledge::Locked;
                 let locked = planned.unit.keys().zip(planned.slots()).filter(is_locked);
                 done.locked = locked.map(|(key, _)| key.clone()).collect();
-                if !done.locked.is_empty() || self.round_trips >= MAX_ROUND_TRIPS {
+                let is_full =
+                    self.round_trips >= MAX_ROUND_TRIPS || self.draft.assigned_bytes >= MAX_BYTES;
+                if !done.locked.is_empty() || is_full {
                     break;
                 }
                 self.run_unit(planned, &mut done.replies, job.protocol).await?;
@@ -238,8 +247,8 @@ impl<'a> Transaction<'a> {
     ) -> Result<(), DbError> {
         let Planned { unit, watched, steps } = planned;
         self.settle(watched).await?;
-        let mut versions = unit.watched.iter().zip(watched);
-        if versions.any(|((key, seen), &slot)| self.draft.version(key, slot) != *seen) {
+        let mut watches = unit.watched.iter().zip(watched);
+        if !watches.all(|((key, watch), &slot)| self.is_unchanged(key, watch, slot)) {
             Writer::new(out, protocol).nil_array();
             return Ok(());
         }
@@ -256,6 +265,12 @@ impl<'a> Transaction<'a> {
             }
         }
         Ok(())
+    }
+
+    fn is_unchanged(&self, key: &Key, watch: &Watch, slot: usize) -> bool {
+        let stands =
+            |mark| self.marks.get(key) == Some(&mark) && !self.draft.traceless.contains(key);
+        self.draft.version(key, slot) == watch.version && watch.mark.is_none_or(stands)
     }
 
     /// Makes the slots exact, which mostly they are already.
@@ -309,6 +324,8 @@ impl<'a> Transaction<'a> {
         }
         let affected = self.draft.affected().cloned().collect();
         self.intents.begin(affected).await.map_err(Setback::Redis)?;
+        let traceless: Vec<_> = self.draft.traceless.iter().collect();
+        watches::end(self.cache, &traceless).await.map_err(Setback::Redis)?;
         let now = Instant::now();
         if now >= self.session.deadline {
             return Err(DbError::timed_out().into());

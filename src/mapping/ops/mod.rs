@@ -34,6 +34,16 @@ pub enum Value {
     Hash(Vec<(Bytes, Bytes)>),
 }
 
+impl Value {
+    /// The bytes of a string, or of all a hash's values.
+    pub fn size(&self) -> usize {
+        match self {
+            Self::String(string) => string.len(),
+            Self::Hash(fields) => fields.iter().map(|(_, value)| value.len()).sum(),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Expiry {
     Keep,

@@ -1,7 +1,9 @@
-//! WATCH. A mapped key's watch is the version of its row; Redis keeps the others.
+//! WATCH. The cache watches mapped keys, and Redis the others.
 
 use bytes::Bytes;
 
+use crate::cache::watches;
+use crate::mapping::unit::Watch;
 use crate::redis::commands::CommandInfo;
 use crate::resp::{Args, Command};
 use crate::server::client::{Client, Hangup};
@@ -11,8 +13,8 @@ const MAX_WATCHED: usize = 1_000_000;
 
 #[derive(Default)]
 pub struct Watches {
-    /// Each mapped key, and the version of its row. `None` if that could not be read.
-    pub(super) rows: Vec<(Bytes, Option<u32>)>,
+    /// Each mapped key, and what EXEC must find. `None` if that could not be read.
+    pub(super) rows: Vec<(Bytes, Option<Watch>)>,
     pub(super) on_redis: bool,
 }
 
@@ -45,11 +47,11 @@ impl Client {
                 return self.conclude(|writer| writer.error("ERR too many watched keys"));
             }
             self.drain_own().await?;
-            let loaded = self.shared.cache.load(keys.clone()).await;
-            let version = |nth: usize| loaded.as_ref().ok().map(|rows| rows[nth].version);
+            let loaded = watches::start(&self.shared.cache, &keys).await;
+            let watch = |nth: usize| loaded.as_ref().ok().map(|watches| watches[nth]);
             self.watches
                 .rows
-                .extend(keys.into_iter().enumerate().map(|(nth, key)| (key.name, version(nth))));
+                .extend(keys.into_iter().enumerate().map(|(nth, key)| (key.name, watch(nth))));
             if let Err(failure) = loaded {
                 return self.conclude(|writer| writer.error(&failure.0));
             }

@@ -1,0 +1,3 @@
+-- Before a commit: removes the keys' marks, so that whoever watches them fails at EXEC.
+
+end_watches()
