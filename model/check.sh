@@ -43,6 +43,11 @@ needs VISIBILITY WRITERS=1 READERS=2 WAL
 needs 'BARRIER STAMP' WRITERS=2 READERS=1 MEMORY
 needs EPOCH WRITERS=1 READERS=1 WAL PURGE MEMORY
 
+model=instant optimise=-O0
+needs 'CONFIRM BARRIER'
+model=watch
+needs 'MARK SECOND_LOOK BEFORE_COMMIT UNDER_LOCK'
+
 # These searches are over sooner than an optimising compiler would be.
 model=behind without=WITHOUT= optimise=-O0
 needs 'DELTAS LANDED LOCK SEAL ENQUEUE_CAS SETTLE_CAS' ADD

@@ -7,12 +7,14 @@ use std::time::{Duration, Instant};
 
 use super::links::Links;
 use super::local::LocalCache;
+use super::recent_drops::RecentDrops;
 use crate::mapping::map::Map;
 
 pub struct Epoch {
     pub id: String,
     pub links: Arc<Links>,
     pub local: Option<LocalCache>,
+    pub drops: RecentDrops,
     fingerprints: foldhash::HashSet<u64>,
     born: Instant,
     /// How long after `born` the record is known to be within `max_staleness`.
@@ -31,6 +33,7 @@ impl Epoch {
             id,
             links,
             local: LocalCache::new(max_memory),
+            drops: RecentDrops::default(),
             fingerprints: fingerprints.collect(),
             born: Instant::now(),
             fresh_for_us: AtomicU64::new(0),

@@ -57,6 +57,7 @@ impl Watcher {
                     let local = epoch.as_ref().and_then(|epoch| epoch.local.as_ref());
                     for name in names.split(|&byte| byte == 0) {
                         local.inspect(|local| local.invalidate(name));
+                        epoch.iter().for_each(|epoch| epoch.drops.record(name));
                         cache.tracking.dropped(name);
                     }
                 }

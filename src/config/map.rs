@@ -31,6 +31,8 @@ pub struct MapConfig {
     pub also_evict_on: Vec<AlsoEvictOn>,
     pub ignore_columns: Vec<String>,
     pub fill_timeout: Duration,
+    /// `limits.max_value`.
+    pub max_value: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -203,6 +205,7 @@ fn read(map: &Section, plain_keys: &PlainKeys) -> Result<MapConfig, ConfigError>
             .structured("ignore_columns", "a list such as [\"updated_at\"]")?
             .unwrap_or_default(),
         fill_timeout: map.scalar("fill_timeout", duration)?.unwrap_or(Duration::from_secs(5)),
+        max_value: usize::MAX,
         key,
         pattern,
         table,

@@ -41,7 +41,9 @@ pub fn read(document: &Document) -> Result<Config> {
     let redis = redis(&root)?;
     let changes = changes(&root)?;
     let plain_keys = PlainKeys::new(root.list("plain_keys", "a list such as [\"sess:*:lock\"]")?);
-    let maps = map::read_all(&root, &redis.key_prefix, &plain_keys)?;
+    let limits = limits(&root)?;
+    let mut maps = map::read_all(&root, &redis.key_prefix, &plain_keys)?;
+    maps.iter_mut().for_each(|map| map.max_value = limits.max_value);
     if let Some(map) = maps.iter().find(|map| map.mode == Mode::WriteBehind)
         && matches!(redis.url.topology, Topology::Cluster(_))
     {
@@ -67,7 +69,7 @@ pub fn read(document: &Document) -> Result<Config> {
             .unwrap_or(Duration::from_secs(10)),
         tls: listener_tls(&root)?,
         log: log(&root)?,
-        limits: limits(&root)?,
+        limits,
         postgres: postgres(&root)?,
         local_cache: local_cache(&root, &changes)?,
         plain_keys,

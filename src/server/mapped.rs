@@ -95,6 +95,7 @@ impl Context {
         };
         match () {
             () if all(Reach::Nothing) => Fast::Read(op),
+            () if keys[0].map.check_arguments(op, args).is_err() => Fast::Slow,
             () if all(Reach::Row) => Fast::Write(op),
             () if (op.kind == Kind::Write || op.name == "getex")
                 && keys.iter().all(|key| !key.map.loads_rows()) =>
@@ -147,7 +148,13 @@ impl Context {
             return Err(wrong_arity(op.name));
         }
         let keys = op.key_positions(args.len()).map(|position| self.key(&args[position]));
-        let split = Split::new(op, args, keys.collect::<Result<_, _>>()?)?;
+        let keys: Vec<_> = keys.collect::<Result<_, _>>()?;
+        if let [Some(key), ..] = &keys[..]
+            && keys.iter().all(|key| key.as_ref().is_some_and(|key| key.map.writes_rows()))
+        {
+            key.map.check_arguments(op, args)?;
+        }
+        let split = Split::new(op, args, keys)?;
         for key in &split.step.keys {
             key.map.reach(op)?;
         }

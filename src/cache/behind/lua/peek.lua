@@ -9,7 +9,7 @@ local found, ticket, issued = read_entries(), ARGV[3], {}
 local tickets = ticket ~= '' and call('HMGET', TICKETS, unpack(keys)) or {}
 local copies, shapes = {}, ARGV[4] ~= '' and in_epoch(ARGV[4]) and ARGV[5] or ''
 for i, key in ipairs(keys) do
-  local shape = not found[i] and sub(shapes, i, i)
+  local shape = not found[i] and shapes ~= '' and life_of_copy(key) and sub(shapes, i, i)
   copies[i] = shape == 's' and redis.pcall('GET', key) or shape == 'h' and redis.pcall('HGETALL', key)
   if not found[i] and not tickets[i] and ticket ~= '' then
     local count = #issued
