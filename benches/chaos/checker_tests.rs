@@ -312,15 +312,15 @@ fn failed_swap(call: Time, from: i64) -> Operation {
 }
 
 #[test]
-fn many_open_writes_do_not_keep_a_good_history_undecided() {
-    // Only an open write explains the end, so a search that spent them all early must go far back.
+fn an_open_write_may_land_long_after_its_call() {
+    // Only an open write explains the end.
     let end = [set(1000, 1005, A), failed_swap(1010, A)];
     assert!(broken(&calm(), &[&unread_writes(), &end[..]].concat()).is_some());
     assert_eq!(broken(&calm(), &[&open_writes(), &unread_writes(), &end[..]].concat()), None);
 }
 
 #[test]
-fn many_open_writes_do_not_keep_a_bad_history_undecided() {
+fn many_open_writes_leave_no_history_undecided() {
     let ending_in = |sum| {
         let end = [set(1000, 1005, A), increment(1010, A + 1), increment(1020, sum)];
         broken(&calm(), &[&open_writes(), &unread_writes(), &end[..]].concat())
