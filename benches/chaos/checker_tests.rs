@@ -348,3 +348,18 @@ fn each_open_write_explains_one_reply_and_only_after_its_call() {
     assert_eq!(beside(&[0]), Some(Promise::Linearizable));
     assert_eq!(beside(&[37, 38]), Some(Promise::Linearizable));
 }
+
+#[test]
+fn a_stall_of_every_client_leaves_no_history_undecided() {
+    let stalled = |nth: usize| {
+        let write = Operation { client: nth / 4, ..set(200, 900, (200 + nth as i64) * STRIDE) };
+        if nth.is_multiple_of(3) { on_second_row(write) } else { write }
+    };
+    let pipelines: Vec<_> = (0..24).map(stalled).collect();
+    let ending_in = |sum| {
+        let end = [set(1000, 1005, A), increment(1010, A + 1), increment(1020, sum)];
+        broken(&calm(), &[&open_writes(), &pipelines, &end[..]].concat())
+    };
+    assert_eq!(ending_in(A + 2), None);
+    assert_eq!(ending_in(A + 1), Some(Promise::Linearizable));
+}
