@@ -9,7 +9,6 @@ use tokio::sync::OnceCell;
 
 use crate::harness::{Port, Postgres, Process, Redis, Stack, USER_MAPS, USERS};
 
-const REQUIRED_PERCENT: usize = 99;
 /// The suite selects this database, so the proxy's own keys lie among the suite's.
 const DATABASE: u8 = 9;
 
@@ -44,7 +43,7 @@ async fn passing_tests(port: u16, label: &str) -> BTreeSet<String> {
     passed
 }
 
-async fn compare(label: &str, maps: &str) {
+async fn compare(label: &str, maps: &str, required_percent: usize) {
     static DIRECT: OnceCell<BTreeSet<String>> = OnceCell::const_new();
     let direct = DIRECT.get_or_init(async || {
         let redis = Redis::start().await;
@@ -53,7 +52,8 @@ async fn compare(label: &str, maps: &str) {
     let direct = direct.await;
     assert!(direct.len() > 1000, "only {} tests pass on Redis itself", direct.len());
 
-    let stack = Stack::of(Postgres::start().await, Redis::start().await, USERS).await;
+    let schema = format!("{USERS}; CREATE TABLE anything (name text PRIMARY KEY)");
+    let stack = Stack::of(Postgres::start().await, Redis::start().await, &schema).await;
     let url = format!("{}/{DATABASE}", stack.redis.url());
     let proxy = stack.proxy_with_defaults(maps).set("redis.url", url).start().await;
     let proxied = passing_tests(proxy.port(), label).await;
@@ -62,15 +62,23 @@ async fn compare(label: &str, maps: &str) {
     let kept = direct.len() - lost.len();
     println!("{label}: {kept} of the {} tests that pass directly. The others:", direct.len());
     lost.iter().for_each(|name| println!("  {name}"));
-    assert!(kept * 100 >= direct.len() * REQUIRED_PERCENT);
+    assert!(kept * 100 >= direct.len() * required_percent);
 }
 
 #[tokio::test]
 async fn without_a_map() {
-    compare("unmapped", "").await;
+    compare("unmapped", "", 99).await;
 }
 
 #[tokio::test]
 async fn with_maps() {
-    compare("mapped", USER_MAPS).await;
+    compare("mapped", USER_MAPS, 99).await;
+}
+
+/// The suite flushes all the time, and stores are dropped for `fill_timeout` after a flush.
+#[tokio::test]
+async fn with_every_key_under_an_aside_map() {
+    let map =
+        "[[map]]\nkey = '<name...>'\ntable = 'anything'\nmode = 'aside'\nfill_timeout = '1ms'";
+    compare("aside", map, 90).await;
 }

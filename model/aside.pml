@@ -11,6 +11,7 @@
  *            BLIND    a client reads the row and SETs with no miss
  *            PUT      a client SETs the new value, with no miss, after a change
  *            RENEW    clients give the copy a longer life
+ *            STEPS    clients that miss, read the row, and store it in two steps (RPUSH, RPUSH)
  *            LOSS     Redis loses the ledger once
  *            HOT      a fixed schedule: one abandoned miss, then a change at every tick
  *            UNIQUE   no two SETs carry the same bytes
@@ -62,6 +63,10 @@ byte forgotten, lost_until;
 
 /* When each client must have sent its SET, or 0. Time waits for them. */
 byte due[FILLERS + 1];
+
+/* A value that is built in steps: whether it starts with a first one, and the ledger's fields. */
+bool headless;
+byte steps_until, cut_at, cut_until;
 
 inline close_all() {
   open = 0; open_until = 0; last_miss = 0; idle = 0; idle_since = 0;
@@ -163,6 +168,37 @@ inline set(value) {
   admitted = false
 }
 
+inline step(value, is_first) {
+  find_cap();
+  if
+#ifndef NO_CUTS
+  :: !cached && (now < cut_until || cap > 0 && open == 0 ||
+                 now < steps_until && (cap > 0 || now >= cut_at)) ->
+     if
+     :: now >= cut_until && now >= steps_until -> steps_until = now + T; cut_at = now
+     :: else
+     fi;
+     cut_until = now + PAUSE
+#endif
+  :: else ->
+     /* Steps cannot vote. Only the one that creates the key answers a miss. */
+     admitted = !in_doubt && (now >= suspect_until || suspects == 0 && open > 0);
+     if
+     :: !cached -> headless = !is_first; copy = value;
+        if
+        :: open > 0 -> lower_open(1)
+        :: else
+        fi
+     :: else -> copy = (value < copy -> value : copy)
+     fi;
+     copy_until = (admitted -> (cached -> copy_until : (cap > 0 -> cap : 255)) : 0);
+     steps_until = now + T;
+     cut_at = (admitted -> copy_until : now);
+     admitted = false
+  fi;
+  assert(!cached || !headless)
+}
+
 inline tick() {
   now++;
   if
@@ -195,6 +231,17 @@ end:
         }
      :: d_step { due[me] = 0; value = 0 }
      fi
+  od
+}
+
+/* Its steps follow each other within PAUSE, and both come within T of its miss. */
+proctype builder(byte me) {
+  byte value, round;
+end:
+  do
+  :: d_step { round < ROUNDS && !cached -> round++; miss(); due[me] = now + T; value = row }
+     d_step { step(value, true); due[me] = (now + PAUSE < due[me] -> now + PAUSE : due[me]) }
+     d_step { step(value, false); due[me] = 0; value = 0 }
   od
 }
 
@@ -235,7 +282,10 @@ end:
        close_all(); suspect_until = 0; forgotten = row; lost_until = now + T; copy_until = 0
      }
 #endif
+#ifndef STEPS
+  /* Redis's own eviction cuts a value as it would with no proxy. */
   :: d_step { cached -> copy = 0; copy_until = 0 }
+#endif
   od
 }
 
@@ -267,7 +317,11 @@ init {
     run hot()
 #else
     byte me;
+#ifdef STEPS
+    for (me : 0 .. FILLERS - 1) { run builder(me) }
+#else
     for (me : 0 .. FILLERS - 1) { run filler(me) }
+#endif
 #ifdef BLIND
     run blind();
 #endif

@@ -3,23 +3,7 @@
 use futures_util::future::join_all;
 
 use super::*;
-use crate::harness::{Client, Redis, eventually};
-
-/// Sends each command to the proxy and to a plain Redis, and compares the replies' bytes.
-async fn assert_answers_as_redis(proxy: &mut Client, commands: &[Vec<&[u8]>]) {
-    let plain = Redis::start().await;
-    let mut redis = plain.client().await;
-    for command in commands {
-        let (ours, theirs) = (proxy.call_args(command).await, redis.call_args(command).await);
-        assert_eq!(ours, theirs, "{}", command.join(&b' ').escape_ascii());
-    }
-}
-
-/// One command to a line or between semicolons. VALUE stands for `value`.
-fn script<'a>(text: &'a str, value: &'a [u8]) -> Vec<Vec<&'a [u8]>> {
-    let word = |word: &'a str| if word == "VALUE" { value } else { word.as_bytes() };
-    text.split(['\n', ';']).map(|line| line.split_whitespace().map(word).collect()).collect()
-}
+use crate::harness::eventually;
 
 #[tokio::test]
 async fn springs_redis_cache_runs_as_on_redis() {
@@ -35,7 +19,7 @@ async fn springs_redis_cache_runs_as_on_redis() {
         KEYS users::*; DEL users::1; KEYS users::*
         SET users::2 VALUE; SCAN 0 MATCH users::* COUNT 1000; DBSIZE; UNLINK users::2; DBSIZE";
     let serialised = b"\xac\xed\x00\x05t\x00\x05\r\n\xffad";
-    assert_answers_as_redis(&mut proxy.client().await, &script(commands, serialised)).await;
+    assert_answers_as_redis(&mut proxy.client().await, "2", &script(commands, serialised)).await;
     assert_eq!(stack.sql.value("SELECT count(*) FROM users").await, "3");
 }
 
@@ -50,9 +34,7 @@ async fn string_commands_answer_as_redis_does() {
         MULTI; MSET page:4 a page:5 b; EXPIRE page:4 300; EXPIRE page:5 300; SET plain q; EXEC
         MULTI; GET page:4; DEL page:4; GET page:4; INCR page:5; SETNX page:4 c; EXEC
         MGET page:4 page:5; HGET page:4 field; DEL page:4 page:5 plain";
-    assert_answers_as_redis(&mut pair.a.client().await, &script(commands, b"\0\xff")).await;
-    pair.a.call("HSET page:9 field value").await.assert_error("holds strings");
-    pair.a.call("WATCH page:9").await.assert_error("aside");
+    assert_answers_as_redis(&mut pair.a.client().await, "2", &script(commands, b"\0\xff")).await;
     assert_eq!(pair.stack.sql.value("SELECT string_agg(name, ' ') FROM users").await, "ada bob cy");
 }
 
@@ -105,7 +87,7 @@ async fn a_transaction_may_hold_rows_and_aside_keys() {
         ["MULTI", "SET page:2 a", "SET name:1 new", "GET page:2", "GET name:2", "EXEC"];
     assert_eq!(client.pipeline(&transaction).await[5].texts(), ["OK", "OK", "a", "bob"]);
     assert_eq!(client.call("MGET name:1 page:2 name:2").await.texts(), ["new", "a", "bob"]);
-    client.call("MSET name:1 newer page:2 b").await.assert_error("cannot mix");
+    client.call("MSET name:1 newer page:2 b").await.assert_error("cannot be atomic");
 
     client.call("WATCH name:1").await;
     assert_eq!(pair.b.call("SET name:1 other").await, "OK");
@@ -128,7 +110,7 @@ async fn a_command_may_name_more_keys_than_a_script_can() {
 async fn a_pipeline_of_stores_is_one_call_and_keeps_its_order() {
     let pair = start(LONG).await;
     set(&pair.a, "page:9", "loads-the-script").await;
-    let calls = pair.a.redis.count(crate::harness::Direction::ToServer, "\r\naside_set\r\n");
+    let calls = pair.a.redis.count(crate::harness::Direction::ToServer, "\r\naside_check\r\n");
     let mut client = pair.a.client().await;
     client.pipeline(&["SET page:1 a", "SETEX page:2 50 b", "SET page:3 c PX 50000"]).await;
     assert_eq!(calls.get(), 1);

@@ -1,13 +1,15 @@
 //! `aside` maps: the application fills the cache.
 
+mod any_command;
 mod commands;
 mod evictions;
 mod hot_keys;
 mod idling;
 mod outages;
 mod races;
+mod steps;
 
-use crate::harness::{Proxy, ProxyConfig, Stack, USER_MAPS, USERS};
+use crate::harness::{Client, Proxy, ProxyConfig, Redis, Stack, USER_MAPS, USERS};
 use crate::pair::{Pair, copy_of};
 
 /// Longer than any test, so that no timeout does a rule's work.
@@ -69,4 +71,27 @@ async fn deadline_ms(stack: &Stack, key: &str) -> i64 {
 async fn now_ms(stack: &Stack) -> i64 {
     let time = stack.redis.client().await.call("TIME").await.texts();
     time[0].parse::<i64>().unwrap() * 1000 + time[1].parse::<i64>().unwrap() / 1000
+}
+
+async fn assert_missing(pair: &Pair, key: &str) {
+    assert_eq!(life_ms(&pair.stack, key).await, -2, "{key} is in Redis");
+}
+
+/// Sends each command to the proxy and to a plain Redis, and compares the replies' bytes.
+async fn assert_answers_as_redis(proxy: &mut Client, protocol: &str, commands: &[Vec<&[u8]>]) {
+    let plain = Redis::start().await;
+    let mut redis = plain.client().await;
+    for client in [&mut redis, &mut *proxy] {
+        assert!(!client.call(&format!("HELLO {protocol}")).await.is_error());
+    }
+    for command in commands {
+        let (ours, theirs) = (proxy.call_args(command).await, redis.call_args(command).await);
+        assert_eq!(ours, theirs, "{}", command.join(&b' ').escape_ascii());
+    }
+}
+
+/// One command to a line or between semicolons. VALUE stands for `value`.
+fn script<'a>(text: &'a str, value: &'a [u8]) -> Vec<Vec<&'a [u8]>> {
+    let word = |word: &'a str| if word == "VALUE" { value } else { word.as_bytes() };
+    text.split(['\n', ';']).map(|line| line.split_whitespace().map(word).collect()).collect()
 }

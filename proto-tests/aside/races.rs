@@ -64,8 +64,8 @@ async fn every_way_to_miss_and_to_store_obeys_the_rule() {
     let mut client = pair.a.client().await;
     let ways: [(&[&str], &[&str], &str); 5] = [
         (&["GETEX page:1 EX 9"], &["SETEX page:1 60 old"], "+OK\r\n"),
-        (&["MGET page:1 plain"], &["SETNX page:1 old"], ":1\r\n"),
-        (&["EXISTS page:1"], &["SET page:1 old NX PX 60000"], "+OK\r\n"),
+        (&["MGET page:1 plain"], &["SETNX page:1 old"], ":0\r\n"),
+        (&["EXISTS page:1"], &["SET page:1 old NX PX 60000"], "$-1\r\n"),
         (&["MULTI", "GET page:1", "EXEC"], &["GETSET page:1 old"], "$-1\r\n"),
         (
             &["MULTI", "GET page:1", "DEL page:2", "EXEC"],

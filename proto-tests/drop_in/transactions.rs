@@ -201,3 +201,18 @@ async fn pipelined_transactions_of_reads_answer_as_they_do_a_command_at_a_time()
         assert_eq!((&cold.raw, &warm.raw), (&alone.raw, &alone.raw), "{command}");
     }
 }
+
+#[tokio::test]
+async fn a_malformed_command_gets_its_own_error_and_later_ones_are_queued() {
+    let (stack, _proxy, mut client) = start_with_users().await;
+    let conversation = "
+        MULTI => +OK
+        SET name:3 x => +QUEUED
+        SET name:3 => -ERR wrong number of arguments for 'set' command
+        NOSUCH => -ERR unknown command ...
+        SET plain x => -ERR writing both rows and plain ...
+        SET name:2 x => +QUEUED
+        EXEC => -EXECABORT ...";
+    converse(&mut client, conversation).await;
+    assert_eq!(stack.sql.value("SELECT name FROM users WHERE id = 3").await, "cy");
+}

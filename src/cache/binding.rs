@@ -28,7 +28,9 @@ impl Cache {
         let same =
             |known: &Binding| Arc::ptr_eq(&known.config, &config) && known.catalog == catalog;
         if !binding.as_ref().is_some_and(same) {
-            let schema = Arc::new(catalog.bind(&self.control, &config).await?);
+            let mut schema = catalog.bind(&self.control, &config).await?;
+            schema.keep_patterns_of(&self.schema.load());
+            let schema = Arc::new(schema);
             // Before the schema is used, so that DDL does not interrupt writes.
             self.keep_claims(&schema);
             self.schema.store(schema);

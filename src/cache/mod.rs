@@ -64,6 +64,21 @@ impl Failure {
     pub fn new(line: String) -> Self {
         Self(line.into())
     }
+
+    /// From one of Redis's error replies.
+    pub fn decode(reply: &[u8]) -> Self {
+        Self(String::from_utf8_lossy(reply.get(1..).unwrap_or_default().trim_ascii_end()).into())
+    }
+
+    pub fn if_error(reply: &[u8]) -> Result<(), Self> {
+        if reply.starts_with(b"-") { Err(Self::decode(reply)) } else { Ok(()) }
+    }
+
+    pub fn encode(&self) -> bytes::Bytes {
+        let mut reply = Vec::new();
+        Writer::new(&mut reply, Protocol::Resp2).error(&self.0);
+        reply.into()
+    }
 }
 
 impl From<DbError> for Failure {
@@ -170,9 +185,6 @@ impl Cache {
 
     /// Runs any unit, and returns its reply.
     pub async fn execute(&self, schema: Arc<Schema>, unit: Unit, protocol: Protocol) -> Vec<u8> {
-        if unit.edits_aside_keys() {
-            return self.execute_aside(schema, unit, protocol).await;
-        }
         if unit.needs_transaction() {
             return self.write(schema, vec![unit], protocol).await;
         }

@@ -33,12 +33,12 @@ pub fn split_into_calls(sizes: impl Iterator<Item = usize>) -> Vec<Range<usize>>
 }
 
 /// Declares scripts by their files in the `lua` folder beside the caller: a name, flags, and the
-/// file that goes between the prelude and the script, if any.
+/// files that go between the prelude and the script.
 macro_rules! scripts {
-    ($($script:ident = $name:literal, $flags:literal $(, $extra:literal)?;)*) => {$(
+    ($($script:ident = $name:literal, $flags:literal $(, $extra:literal)*;)*) => {$(
         pub static $script: LazyLock<Script> = LazyLock::new(|| {
             let source = concat!(
-                $(include_str!(concat!("lua/", $extra, ".lua")),)?
+                $(include_str!(concat!("lua/", $extra, ".lua")),)*
                 include_str!(concat!("lua/", $name, ".lua")),
             );
             $crate::cache::scripts::script($name, $flags, source)
@@ -48,7 +48,11 @@ macro_rules! scripts {
 pub(super) use scripts;
 
 pub fn script(name: &'static str, flags: &str, source: &str) -> Script {
-    let source = sabotage::script(&[include_str!("lua/prelude.lua"), source].concat());
+    without_prelude(name, flags, &[include_str!("lua/prelude.lua"), source].concat())
+}
+
+fn without_prelude(name: &'static str, flags: &str, source: &str) -> Script {
+    let source = sabotage::script(source);
     let more = if flags.is_empty() { " flags=" } else { "," };
     let adapter = include_str!("lua/cluster.lua");
     let clustered = format!("#!lua{flags}{more}allow-cross-slot-keys\n{adapter}{source}");
@@ -75,14 +79,18 @@ scripts! {
     INVALIDATE = "invalidate", " flags=allow-oom", "lease";
     RECORD = "record", " flags=allow-oom", "lease";
     SUCCEED = "succeed", " flags=allow-oom", "lease";
-    ASIDE_GET = "aside_get", " flags=allow-oom", "ledger";
+    ASIDE_GET = "aside_get", " flags=allow-oom", "ledger", "aside_misses";
     ASIDE_RENEW = "aside_renew", " flags=allow-oom", "ledger";
-    ASIDE_SET = "aside_set", "", "ledger";
-    ASIDE_DROP = "aside_set", " flags=allow-oom", "ledger";
+    ASIDE_CHECK = "aside_check", " flags=allow-oom", "ledger", "aside_misses";
     ASIDE_CHANGE = "aside_change", " flags=allow-oom", "ledger";
     ASIDE_EVICT = "aside_evict", " flags=allow-oom", "ledger";
     ASIDE_PURGE = "aside_purge", " flags=allow-oom", "ledger";
 }
+
+/// Always sent as text, so it has no prelude.
+pub static ASIDE_FALLBACK: LazyLock<Script> = LazyLock::new(|| {
+    without_prelude("aside_fallback", " flags=allow-oom", include_str!("lua/aside_fallback.lua"))
+});
 
 #[derive(Clone, Debug)]
 pub struct Names {
@@ -138,8 +146,14 @@ impl Names {
 
     /// Starts a call with the keys and the argument that every script takes.
     pub fn call(&self, script: &'static Script) -> Call {
+        let mut call = self.call_without_prelude(script);
+        call.key(&self.trust).key(&self.guards).key(&self.absent);
+        call
+    }
+
+    pub fn call_without_prelude(&self, script: &'static Script) -> Call {
         let mut call = script.call(self.lenient);
-        call.key(&self.trust).key(&self.guards).key(&self.absent).arg(&self.channel);
+        call.arg(&self.channel);
         call
     }
 }

@@ -93,10 +93,16 @@ impl Trust {
         &self,
         mut keys: impl Iterator<Item = &'a Key>,
     ) -> Result<Arc<Links>, Failure> {
-        let (links, owned) = (self.links()?, self.owned.load());
-        match keys.find(|key| !owned.contains(&key.map.fingerprint)) {
-            Some(key) => Err(Failure::new(format!("ERR {}", foreign_keys(&key.map)))),
-            None => Ok(links),
+        let links = self.links()?;
+        keys.try_for_each(|key| self.require_ownership(&key.map))?;
+        Ok(links)
+    }
+
+    pub(super) fn require_ownership(&self, map: &Map) -> Result<(), Failure> {
+        if self.owns(map) {
+            Ok(())
+        } else {
+            Err(Failure::new(format!("ERR {}", foreign_keys(map))))
         }
     }
 

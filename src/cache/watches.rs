@@ -22,9 +22,6 @@ use crate::sabotage;
 
 /// Returns what EXEC must find for each key.
 pub async fn start(cache: &Cache, keys: &[Key]) -> Result<Vec<Watch>, Failure> {
-    if keys.iter().any(|key| !key.map.loads_rows()) {
-        return Err(Failure::new("ERR a key of an aside map has no row to watch".into()));
-    }
     let rows = cache.load_current(&cache.loader, keys.to_vec(), true).await?;
     let mut watches: Vec<_> =
         rows.into_iter().map(|row| Watch { version: row.version, mark: None }).collect();

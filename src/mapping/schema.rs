@@ -47,6 +47,16 @@ impl Schema {
         Self::new(routes, Vec::new())
     }
 
+    /// A map that no longer fits its table has no column types to go by. It keeps the keys that it
+    /// had, rather than take every key that looks like them.
+    pub fn keep_patterns_of(&mut self, earlier: &Self) {
+        for route in self.routes.iter_mut().filter(|route| route.map.is_err()) {
+            if let Some(known) = earlier.routes.iter().find(|r| r.config.key == route.config.key) {
+                route.pattern = known.pattern.clone();
+            }
+        }
+    }
+
     /// What a client's key is.
     #[inline]
     pub fn place<'k>(&self, key: &'k [u8]) -> Place<'_, 'k> {

@@ -51,7 +51,7 @@ pub fn watched_version(row_version: u32, has_value: bool) -> u32 {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reach {
     Nothing,
-    /// It may evict the copy or set its life, or store one in an `aside` map.
+    /// It may evict the copy or set its life.
     Copy,
     Row,
 }
@@ -61,7 +61,6 @@ impl Map {
     pub fn reach(&self, op: &Op) -> Result<Reach, String> {
         Ok(match op.kind {
             Kind::Read | Kind::ReadExpiry => Reach::Nothing,
-            Kind::Write if !self.loads_rows() => Reach::Copy,
             Kind::Write if !self.writes_rows() => {
                 return Err(format!(
                     "ERR map '{}' has mode = \"{}\", so '{}' cannot write it",

@@ -15,6 +15,12 @@ pub struct Login {
 }
 
 impl Login {
+    /// A user with no password takes any.
+    pub fn auth_command(&self) -> Vec<u8> {
+        let username = self.username.as_deref().unwrap_or(b"default");
+        crate::resp::command(&[b"AUTH", username, self.password.as_deref().unwrap_or_default()])
+    }
+
     /// The login that a command leads to, if Redis accepts it.
     pub fn after(&self, role: Role, args: Args) -> Self {
         let mut login = self.clone();

@@ -30,10 +30,18 @@ struct Encoded {
     bytes: Vec<u8>,
 }
 
+impl Source {
+    /// Leaves out comments and indentation, since Redis hashes the text each time that it is sent.
+    fn new(lua: &str) -> Self {
+        let code = lua.lines().map(str::trim).filter(|line| !line.starts_with("--"));
+        let text = code.collect::<Vec<_>>().join("\n");
+        Self { sha: sha1_smol::Sha1::from(&text).digest().to_string(), text }
+    }
+}
+
 impl Script {
     pub fn new(name: &'static str, single: String, clustered: String) -> Self {
-        let source = |text| Source { sha: sha1_smol::Sha1::from(&text).digest().to_string(), text };
-        Self { name, single: source(single), clustered: source(clustered) }
+        Self { name, single: Source::new(&single), clustered: Source::new(&clustered) }
     }
 
     pub fn call(&'static self, lenient: Option<bool>) -> Call {
@@ -60,15 +68,24 @@ impl Call {
     }
 
     pub async fn run(&self, link: &Link) -> Result<Frame, RedisError> {
-        let Script { single, clustered, .. } = self.script;
-        let source = if self.lenient.is_some() { clustered } else { single };
-        match link.exchange(&self.encode("EVALSHA", &source.sha)).await {
-            // EVAL also puts the script back in Redis's cache.
-            Err(error) if error.has_code(&["NOSCRIPT"]) => {
-                link.exchange(&self.encode("EVAL", &source.text)).await
-            }
+        match link.exchange(&self.by_digest()).await {
+            Err(error) if error.has_code(&["NOSCRIPT"]) => link.exchange(&self.with_text()).await,
             result => result,
         }
+    }
+
+    /// The call as an EVALSHA, which fails if Redis has forgotten the script.
+    pub fn by_digest(&self) -> Vec<u8> {
+        self.encode("EVALSHA", &self.source().sha)
+    }
+
+    /// The call as an EVAL, which also puts the script in Redis's cache.
+    pub fn with_text(&self) -> Vec<u8> {
+        self.encode("EVAL", &self.source().text)
+    }
+
+    fn source(&self) -> &Source {
+        if self.lenient.is_some() { &self.script.clustered } else { &self.script.single }
     }
 
     fn encode(&self, command: &str, script: &str) -> Vec<u8> {

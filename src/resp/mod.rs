@@ -7,7 +7,7 @@ mod request;
 mod writer;
 
 pub use frame::Frame;
-pub use reply::{ReplyScanner, elements};
+pub use reply::{ReplyScanner, decisive_reply, elements};
 pub use request::{Args, Command, Limits, Request, RequestScanner, Span};
 pub use writer::{Writer, command};
 

@@ -63,6 +63,17 @@ impl Header {
     }
 }
 
+/// Among the replies to a transaction's commands, the first error, or else EXEC's reply.
+pub fn decisive_reply(mut replies: bytes::Bytes) -> bytes::Bytes {
+    loop {
+        let len = ReplyScanner::default().scan(&replies).ok().flatten();
+        let reply = replies.split_to(len.unwrap_or(replies.len()));
+        if reply.starts_with(b"-") || replies.is_empty() {
+            return reply;
+        }
+    }
+}
+
 /// The encoded children of an aggregate reply, or `None` for any other reply.
 pub fn elements(reply: &[u8]) -> Option<Vec<&[u8]>> {
     let header = Header::read(reply, 0).ok()??;

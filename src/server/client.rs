@@ -233,6 +233,15 @@ impl Client {
 
     /// Sends a command on the client's own connection, and returns the reply instead of relaying it.
     pub async fn ask_own(&mut self, command: &[u8]) -> Result<Result<Bytes, RedisError>, Hangup> {
+        let captured = Expect::Reply(Handling { captured: true, ..Handling::default() });
+        self.ask_own_as(command, captured).await
+    }
+
+    pub async fn ask_own_as(
+        &mut self,
+        command: &[u8],
+        expect: Expect,
+    ) -> Result<Result<Bytes, RedisError>, Hangup> {
         // Redis 8 does not answer a failed AUTH while it owes other replies, such as the greetings'.
         if self.own.is_none() && !self.greetings.is_empty() {
             if let Err(error) = self.open_own().await {
@@ -241,9 +250,7 @@ impl Client {
             self.drain_own().await?;
         }
         match self.open_own().await {
-            Ok(own) => {
-                own.send(command, Expect::Reply(Handling { captured: true, ..Handling::default() }))
-            }
+            Ok(own) => own.send(command, expect),
             Err(error) => return Ok(Err(error)),
         }
         self.drain_own().await?;

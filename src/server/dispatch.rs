@@ -26,6 +26,7 @@ impl Client {
             maps_apply: !schema.routes.is_empty() && self.database_in_effect_is_mapped(),
             mapped_database: shared.cache.endpoint.own_login.database,
             paused: shared.cache.endpoint.pause.is_on(),
+            is_watching: self.watches.on_redis,
             names: shared.cache.names.clone(),
             schema,
             rules,
@@ -74,7 +75,7 @@ impl Client {
             return Ok(());
         }
         match self.multi {
-            Some(_) => self.queue_plain(None, args).await,
+            Some(_) => self.queue_plain(context, None, args).await,
             None => self.forward_own(args, false).await,
         }
         Ok(())
@@ -120,12 +121,20 @@ impl Client {
         }
         match context.judge(info, args, self.shared.config.allow_non_atomic_multi) {
             Verdict::Refused(error) => self.refuse(&error),
-            Verdict::Mapped(split) if self.multi.is_some() => self.queue_mapped(split).await,
-            Verdict::Mapped(split) => return self.run_mapped(context, split).await,
+            Verdict::Mapped(split) if self.multi.is_some() => {
+                self.queue_mapped(context, info, split).await
+            }
+            Verdict::Mapped(split) => return self.run_mapped(context, info, split).await,
             Verdict::Plain if fits && self.would_empty_queue(context, info) => {
                 return self.run_sparing_queue(context, info, args).await;
             }
-            Verdict::Plain if self.multi.is_some() => self.queue_plain(Some(info), args).await,
+            Verdict::Plain | Verdict::Aside if self.multi.is_some() => {
+                self.queue_plain(context, Some(info), args).await
+            }
+            Verdict::Aside => {
+                let command = context.aside_command(info, args, self.login.database);
+                return self.dispatch_aside(context, command).await;
+            }
             Verdict::Plain => return self.run_plain(context, info, args).await,
         }
         Ok(())
@@ -134,6 +143,7 @@ impl Client {
     async fn run_mapped(
         &mut self,
         context: &Context,
+        info: &CommandInfo,
         Split { step, plain }: Split,
     ) -> Result<(), Hangup> {
         self.drain_own().await?;
@@ -145,7 +155,14 @@ impl Client {
             self.reply(|writer| writer.raw(&reply));
             return Ok(());
         };
-        match self.ask(command.args()).await? {
+        let rest = context.aside_command(info, command.args(), self.login.database);
+        let answer = if rest.keys.is_empty() {
+            self.ask(command.args()).await?
+        } else {
+            self.track_aside(&rest).await?;
+            Ok(self.run_aside(context, &[rest]).await.swap_remove(0))
+        };
+        match answer {
             Ok(plain) => self.reply(|writer| join.write(&reply, &plain, writer)),
             Err(error) => self.reply(|writer| writer.error(&error.lost())),
         }

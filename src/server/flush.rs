@@ -29,7 +29,7 @@ impl Client {
         if self.multi.is_none() {
             return self.run_plain(context, info, script.args()).await;
         }
-        self.queue_plain(Some(info), script.args()).await;
+        self.queue_plain(context, Some(info), script.args()).await;
         Ok(())
     }
 }

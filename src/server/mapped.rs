@@ -5,16 +5,18 @@ use std::sync::Arc;
 
 use super::split::Split;
 use crate::cache::Wanted;
+use crate::cache::aside::{self, AsideCommand, Databases};
 use crate::cache::scripts::Names;
+use crate::config::Mode;
 use crate::mapping::map::Key;
-use crate::mapping::ops::{Kind, Op};
+use crate::mapping::ops::Op;
 use crate::mapping::routing::Place;
 use crate::mapping::schema::Schema;
 use crate::mapping::unit::Reach;
 use crate::redis::acl::User;
 use crate::redis::commands::{CommandInfo, Role};
 use crate::redis::rules::Rules;
-use crate::resp::{Args, Command, parse_integer};
+use crate::resp::{Args, Command};
 
 /// A larger command would hold up a shared connection, or be too large for Redis and close it.
 pub const MAX_SHARED_COMMAND: usize = 1024 * 1024;
@@ -31,6 +33,8 @@ pub struct Context {
     pub maps_apply: bool,
     /// While Redis is paused, a write would hold up a shared connection.
     pub paused: bool,
+    /// Whether Redis watches keys for the client, which must then read what Redis has.
+    pub is_watching: bool,
 }
 
 pub enum Fast {
@@ -40,13 +44,14 @@ pub enum Fast {
     },
     Read(&'static Op),
     Write(&'static Op),
-    /// A GETEX of an `aside` key, or a command that stores some.
-    Aside(&'static Op),
+    /// It names `aside` keys and no row, and Redis runs it.
+    Aside,
     Slow,
 }
 
 pub enum Verdict {
     Plain,
+    Aside,
     Refused(String),
     Mapped(Split),
 }
@@ -64,46 +69,74 @@ impl Context {
         args: Args<'a>,
         wanted: &mut Vec<Wanted<'a>>,
     ) -> Fast {
-        if !can_share(info) || self.names_own_channel(info, args) {
+        let shareable = can_share(info);
+        if !shareable && info.role != Role::Script || self.names_own_channel(info, args) {
             return Fast::Slow;
         }
-        let (known, mut unmapped, mut odd) = (wanted.len(), false, false);
+        let (known, mut named, mut aside, mut plain) = (wanted.len(), 0, 0, 0);
         if self.maps_apply {
             info.keys(args, |position, _| {
-                let key = args.get(position).unwrap_or_default();
-                match self.look_up(key) {
-                    Ok(None) => unmapped = true,
-                    Ok(Some(key)) => wanted.push(key),
-                    Err(_) => odd = true,
+                let name = args.get(position).unwrap_or_default();
+                named += 1;
+                match self.look_up(name) {
+                    Ok(None) => plain += 1,
+                    Ok(Some(key)) => {
+                        aside += usize::from(!key.map.loads_rows());
+                        wanted.push(key);
+                    }
+                    Err(_) => aside += usize::from(self.aside_name(name).is_some()),
                 }
             });
         }
+        if named == plain {
+            let fits = shareable && !self.paused && args.bytes().len() <= MAX_SHARED_COMMAND;
+            return if fits { Fast::Forward { writes: info.writes } } else { Fast::Slow };
+        }
+        if !info.arity_fits(args.len()) || self.authorise(info, args).is_err() {
+            return Fast::Slow;
+        }
         let keys = &wanted[known..];
-        if keys.is_empty() && !odd && !self.paused && args.bytes().len() <= MAX_SHARED_COMMAND {
-            return Fast::Forward { writes: info.writes };
-        }
-        let Some(op) =
-            info.op.filter(|op| !odd && !unmapped && !keys.is_empty() && op.arity_fits(args.len()))
-        else {
-            return Fast::Slow;
-        };
-        if keys.len() != op.key_positions(args.len()).len() || self.authorise(info, args).is_err() {
-            return Fast::Slow;
-        }
-        let all = |reach| {
+        let op = info.op.filter(|op| {
+            let can_answer = aside == 0 || aside::can_answer(op) && !self.is_watching;
+            let expected = op.key_positions(args.len()).len();
+            can_answer && op.arity_fits(args.len()) && keys.len() == named && named == expected
+        });
+        let all = |op, reach| {
             keys.iter().all(|key| key.map.reach(op) == Ok(reach) && !key.map.needs_row_to_read(op))
         };
-        match () {
-            () if all(Reach::Nothing) => Fast::Read(op),
-            () if keys[0].map.check_arguments(op, args).is_err() => Fast::Slow,
-            () if all(Reach::Row) => Fast::Write(op),
-            () if (op.kind == Kind::Write || op.name == "getex")
-                && keys.iter().all(|key| !key.map.loads_rows()) =>
-            {
-                Fast::Aside(op)
+        match op {
+            Some(op) if all(op, Reach::Nothing) => Fast::Read(op),
+            Some(op) if all(op, Reach::Row) && keys[0].map.check_arguments(op, args).is_ok() => {
+                Fast::Write(op)
             }
-            () => Fast::Slow,
+            _ if aside + plain == named => {
+                wanted.truncate(known);
+                Fast::Aside
+            }
+            _ => Fast::Slow,
         }
+    }
+
+    pub fn aside_command<'a>(
+        &'a self,
+        info: &'a CommandInfo,
+        args: Args,
+        database: u32,
+    ) -> AsideCommand<'a> {
+        AsideCommand::new(&self.schema, info, args, self.databases(database))
+    }
+
+    pub fn databases(&self, selected: u32) -> Databases {
+        Databases { selected, mapped: self.mapped_database }
+    }
+
+    /// Whether it is a GETEX that the local cache may answer.
+    pub fn renews_from_memory(&self, info: &CommandInfo) -> bool {
+        info.name == "getex" && !self.is_watching
+    }
+
+    pub fn is_unrestricted(&self) -> bool {
+        self.user.as_ref().is_some_and(|user| user.is_unrestricted())
     }
 
     /// Judges any command that Redis knows.
@@ -120,9 +153,8 @@ impl Context {
         if self.names_own_channel(info, args) {
             return Err(self.reserved("channels"));
         }
-        if let Some(key) = self.arriving_key(info, args)
-            && self.key(key)?.is_some()
-        {
+        let arriving = self.arriving_key(info, args);
+        if arriving.map(|name| self.row_key(name)).transpose()?.flatten().is_some() {
             return Err(no_meaning(&info.name));
         }
         let mut positions = Vec::new();
@@ -135,19 +167,24 @@ impl Context {
         }
         let keys = positions
             .iter()
-            .map(|&position| self.key(&args[position]))
+            .map(|&position| self.row_key(&args[position]))
             .collect::<Result<Vec<_>, _>>()?;
         // Redis refuses a command with the wrong number of arguments without running it.
         let redis_refuses = !info.arity_fits(args.len()) && info.stand_in.is_none();
-        if keys.iter().all(Option::is_none) || redis_refuses {
+        let names_rows = keys.iter().any(Option::is_some);
+        let mut names = positions.iter().map(|&position| &args[position]).chain(arriving);
+        if redis_refuses || !names_rows && !names.any(|name| self.aside_name(name).is_some()) {
             return Ok(Verdict::Plain);
         }
         self.authorise(info, args)?;
+        if !names_rows {
+            return Ok(Verdict::Aside);
+        }
         let op = info.op.ok_or_else(|| no_meaning(&info.name))?;
         if !op.arity_fits(args.len()) {
             return Err(wrong_arity(op.name));
         }
-        let keys = op.key_positions(args.len()).map(|position| self.key(&args[position]));
+        let keys = op.key_positions(args.len()).map(|position| self.row_key(&args[position]));
         let keys: Vec<_> = keys.collect::<Result<_, _>>()?;
         if let [Some(key), ..] = &keys[..]
             && keys.iter().all(|key| key.as_ref().is_some_and(|key| key.map.writes_rows()))
@@ -167,6 +204,17 @@ impl Context {
     /// The mapped key of this name, if it is one. An error if clients may not use it now.
     pub fn key(&self, name: &[u8]) -> Result<Option<Key>, String> {
         Ok(self.look_up(name)?.map(|wanted| wanted.to_key()))
+    }
+
+    /// As `key`, except that an `aside` key is Redis's.
+    pub fn row_key(&self, name: &[u8]) -> Result<Option<Key>, String> {
+        if self.aside_name(name).is_some() { Ok(None) } else { self.key(name) }
+    }
+
+    /// The normal form of an `aside` key, whether or not its map fits its table.
+    pub fn aside_name<'a>(&self, name: &'a [u8]) -> Option<Cow<'a, [u8]>> {
+        let (route, normal) = self.schema.route(name)?;
+        (route.config.mode == Mode::Aside && !self.is_reserved(name)).then_some(normal)
     }
 
     #[inline]
@@ -236,16 +284,9 @@ impl Context {
 
     /// The name that MOVE or COPY would create in the mapped database.
     fn arriving_key<'a>(&self, info: &CommandInfo, args: Args<'a>) -> Option<&'a [u8]> {
-        let is_mapped =
-            |at: usize| args.get(at).and_then(parse_integer) == Some(self.mapped_database.into());
-        match info.role {
-            _ if self.schema.routes.is_empty() => None,
-            Role::Move if is_mapped(2) => args.get(1),
-            Role::Copy if (3..args.len()).any(|at| args.is(at, "db") && is_mapped(at + 1)) => {
-                args.get(2)
-            }
-            _ => None,
-        }
+        let (position, database) = aside::destination(info, args)?;
+        let is_mapped = database == i64::from(self.mapped_database);
+        args.get(position).filter(|_| is_mapped && !self.schema.routes.is_empty())
     }
 
     #[inline]

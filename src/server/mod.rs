@@ -1,5 +1,6 @@
 //! The proxy as its clients see it: the listener, each client's connection, and shutdown.
 
+mod aside;
 mod client;
 mod dispatch;
 mod extra;

@@ -91,12 +91,15 @@ impl Client {
         }
         self.drain_own().await?;
         self.end_handshake();
-        if !run.writes.is_empty() || !run.asides.is_empty() {
+        if !run.asides.is_empty() {
+            let replies = Box::pin(self.run_aside(context, &run.asides)).await;
+            replies.iter().for_each(|reply| self.wire.output.extend_from_slice(reply));
+            self.fit_window(replies.len(), replies.iter().map(|reply| reply.len()).sum());
+            return Ok(replies.len());
+        }
+        if !run.writes.is_empty() {
             let (cache, protocol) = (&self.shared.cache, self.login.protocol);
-            let replies = match run.writes.is_empty() {
-                true => Box::pin(cache.run_aside(&run.asides, protocol)).await,
-                false => Box::pin(cache.write(context.schema.clone(), run.writes, protocol)).await,
-            };
+            let replies = Box::pin(cache.write(context.schema.clone(), run.writes, protocol)).await;
             self.fit_window(count, replies.len());
             self.wire.output.extend_from_slice(&replies);
             return Ok(count);

@@ -5,15 +5,18 @@ use std::sync::Arc;
 
 use super::mapped::{Context, Fast};
 use super::requests::Requests;
+use crate::cache::aside::AsideCommand;
 use crate::cache::scripts::MAX_KEYS;
 use crate::cache::{Failure, Read, Wanted, unix_millis};
-use crate::mapping::ops::{Keys, Kind, Op, Value};
+use crate::mapping::ops::{Keys, Op, Value};
 use crate::mapping::unit::{Step, Unit};
 use crate::redis::commands::{CommandInfo, Role};
 use crate::resp::{Args, ReplyScanner, Writer};
 
 /// Replies can turn large without warning, so this bounds what one client's reads can hold at once.
 const MAX_READS: usize = 128;
+/// The replies to commands on `aside` keys come all at once, whatever their size.
+const MAX_LARGE_REPLIES: usize = 16;
 
 /// Reads may pass each other, so mapped and plain ones mix; nothing passes a write.
 pub struct Run<'a> {
@@ -27,8 +30,7 @@ pub struct Run<'a> {
     pub groups: Vec<Range<usize>>,
     pub forwards: usize,
     pub writes: Vec<Unit>,
-    /// All GETEX or all stores, each of other keys of one map.
-    pub asides: Vec<Step>,
+    pub asides: Vec<AsideCommand<'a>>,
     /// A pipeline mostly repeats one command.
     last_command: Option<(&'a [u8], &'a CommandInfo)>,
 }
@@ -74,9 +76,12 @@ impl<'a> Run<'a> {
             let Some(info) = run.find(args) else { break };
             let may_read = forwarded_writes == 0 && run.writes.is_empty();
             match context.classify(info, args, &mut run.wanted) {
-                Fast::Aside(op) if run.may_take_aside(op, args) => {
-                    let step = run.step(op, args);
-                    run.asides.push(step);
+                Fast::Aside if run.len() == run.asides.len() => {
+                    let command = context.aside_command(info, args, context.mapped_database);
+                    if !run.may_take_aside(&command) {
+                        break;
+                    }
+                    run.asides.push(command);
                 }
                 _ if !run.asides.is_empty() => break,
                 Fast::Forward { writes }
@@ -160,21 +165,21 @@ impl<'a> Run<'a> {
         Step { op, command: args.to_command(), keys }
     }
 
-    fn may_take_aside(&self, op: &Op, args: Args) -> bool {
-        let keys = || self.asides.iter().flat_map(|step| &step.keys);
-        let is_new = |wanted: &Wanted| keys().all(|key| key.name != *wanted.name);
-        let Some(first) = self.asides.first() else { return self.len() == 0 };
-        // Commands that go together also fail together, and a deadline in the past deletes.
-        let is_simple = |op: &Op, args: Args| match op.kind {
-            Kind::Write => op.is_blind(args),
-            _ => !args.is(2, "exat") && !args.is(2, "pxat"),
-        };
-        let alike = first.op.kind == op.kind
-            && is_simple(first.op, first.command.args())
-            && is_simple(op, args);
-        alike
-            && keys().count() + self.wanted.len() <= MAX_READS
-            && self.wanted.iter().all(|key| Arc::ptr_eq(key.map, &first.keys[0].map) && is_new(key))
+    fn may_take_aside(&self, next: &AsideCommand) -> bool {
+        let Some(first) = self.asides.first() else { return true };
+        let from_memory = |command: &AsideCommand| self.context.renews_from_memory(command.info);
+        if from_memory(first) || from_memory(next) {
+            // These run side by side, so each must have a key of its own.
+            let is_new = self.asides.iter().all(|known| known.keys[0].name != next.keys[0].name);
+            return from_memory(first) && from_memory(next) && is_new && self.len() < MAX_READS;
+        }
+        let may_be_large = |command: &&AsideCommand| !command.has_small_reply();
+        // A move may be refused, which must not fail the others.
+        let moves = |command: &AsideCommand| command.takes_plain_data().is_some();
+        self.len() < MAX_READS
+            && !moves(first)
+            && !moves(next)
+            && self.asides.iter().filter(may_be_large).count() < MAX_LARGE_REPLIES
     }
 
     /// Whether one script can take the keys from `known` on as well.

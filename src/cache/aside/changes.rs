@@ -3,11 +3,12 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Instant;
 
 use bytes::Bytes;
 
 use super::is_aside;
-use super::ledger::{call, parts, push_key, push_map};
+use super::ledger::{History, call, parts, push_key, push_map};
 use crate::cache::Cache;
 use crate::cache::scripts::{ASIDE_CHANGE, ASIDE_EVICT, ASIDE_PURGE};
 use crate::cache::shards::Shards;
@@ -48,7 +49,7 @@ async fn note(
     let keys: Vec<_> = keys.filter(|key| is_aside(&key.map)).collect();
     for part in parts(Some(shards), &keys) {
         let shard = shards.of(&keys[part[0]].name);
-        let mut call = call(shard, script, None);
+        let mut call = call(shard, script, History::default());
         part.into_iter().for_each(|place| _ = push_key(&mut call, keys[place]));
         shard.run(&call).await?;
     }
@@ -61,8 +62,8 @@ impl Cache {
         let unused = u8::from(!self.aside.was_in_use.load(SeqCst));
         for map in maps.iter().filter(|map| is_aside(map)) {
             let purged = shards.run_on_all(|shard| {
-                let mut call = call(shard, &ASIDE_PURGE, self.aside.unrecorded_miss());
-                push_map(&mut call, map).number(unused);
+                let mut call = call(shard, &ASIDE_PURGE, self.aside.history());
+                push_map(call.number(unused), &map.config);
                 call
             });
             purged.await?;
@@ -74,6 +75,7 @@ impl Cache {
     pub(in crate::cache) async fn note_first_use(self: Arc<Self>) {
         let mut readings = self.trust.readings();
         let _ = readings.wait_for(|r| r.as_ref().is_ok_and(|r| !r.fingerprints.is_empty())).await;
+        self.aside.first_trust.get_or_init(Instant::now);
         self.aside.was_in_use.store(true, SeqCst);
     }
 }

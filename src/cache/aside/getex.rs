@@ -5,29 +5,39 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::edits::Edits;
-use super::ledger::absent;
+use super::command::AsideCommand;
 use super::renewals::can_defer;
-use crate::cache::{Cache, Entry};
+use crate::cache::{Cache, Entry, unix_millis};
 use crate::mapping::map::Key;
-use crate::mapping::ops::Value;
-use crate::mapping::unit::Step;
-use crate::resp::Protocol;
+use crate::mapping::ops::{Edit, Value};
+use crate::mapping::unit::{Seen, View};
+use crate::resp::{Protocol, Writer};
 
 impl Cache {
-    /// `None` if it is no mere read: it is malformed, or it shortens the copy's life.
-    pub(super) async fn getex(&self, step: &Step, protocol: Protocol) -> Option<Vec<u8>> {
-        let run = |copy| Edits::run(std::slice::from_ref(step), vec![copy], protocol);
-        let trial = run(Entry { value: Some(Value::String(Bytes::new())), ..absent() });
-        let (_, edited) = trial.keys.first()?;
-        if edited.after.is_some() || trial.replies[0].starts_with(b"-") {
-            return None;
-        }
-        let entry = match edited.life {
-            Some(life) => self.read_and_renew(edited.key, life).await?,
-            None => self.read_one(edited.key).await?,
+    /// `None` if it is no mere read, as when it shortens the copy's life. Redis must then run it.
+    pub async fn getex(&self, command: &AsideCommand<'_>, protocol: Protocol) -> Option<Bytes> {
+        let (op, named, now_ms) = (command.info.op?, command.keys.first()?, unix_millis());
+        let key = &Key { map: named.route.map.as_ref().ok()?.clone(), name: named.name.clone() };
+        let run = |value: Option<&Value>| {
+            let keys = &[Seen { value, expires_at: Some(now_ms), identity: 0 }];
+            let mut reply = Vec::new();
+            let mut out = Writer::new(&mut reply, protocol);
+            let edits = op.run(command.args(), &View { keys, now_ms }, &mut out);
+            let edits = edits.inspect_err(|error| out.error(error)).ok();
+            (Bytes::from(reply), edits)
         };
-        run(Entry::clone(&entry)).replies.pop()
+        // Bad syntax is no miss.
+        if let (error, None) = run(None) {
+            return Some(error);
+        }
+        let entry = match run(Some(&Value::String(Bytes::new()))).1?[..] {
+            [] => self.read_one(key).await?,
+            [(_, Edit::Expire(expiry))] => {
+                self.read_and_renew(key, key.map.copy_life(expiry, now_ms)?).await?
+            }
+            _ => return None,
+        };
+        Some(run(entry.value.as_ref()).0)
     }
 
     async fn read_and_renew(&self, key: &Key, life: Duration) -> Option<Arc<Entry>> {

@@ -4,23 +4,55 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-
 use super::Aside;
 use crate::cache::epoch::Epoch;
 use crate::cache::links::Links;
 use crate::cache::scripts::MAX_KEYS;
 use crate::cache::shards::{Shard, Shards};
-use crate::cache::{Cache, Entry, Failure};
-use crate::mapping::map::{Key, Map};
-use crate::mapping::ops::Value;
+use crate::cache::{Cache, Failure};
+use crate::config::MapConfig;
+use crate::mapping::map::Key;
+use crate::mapping::schema::Route;
 use crate::redis::{Call, Script};
-use crate::resp::Frame;
+
+/// What this proxy knows that the ledger may not. Each is how long ago something happened.
+#[derive(Clone, Copy, Default)]
+pub struct History {
+    unrecorded_miss: Option<Duration>,
+    first_trust: Option<Duration>,
+}
+
+/// The ledger as one client's commands find it.
+pub struct Ledger {
+    pub links: Arc<Links>,
+    epoch: Option<Arc<Epoch>>,
+    history: History,
+}
+
+impl Ledger {
+    pub fn call(&self, shard: &Shard, script: &'static Script) -> Call {
+        call(shard, script, self.history)
+    }
+
+    pub fn epoch_id(&self) -> &str {
+        self.epoch.as_ref().map_or("", |epoch| &epoch.id)
+    }
+
+    pub fn vouches_for(&self, route: &Route) -> bool {
+        self.epoch.as_ref().zip(route.map.as_ref().ok()).is_some_and(|(e, map)| e.vouches_for(map))
+    }
+
+    pub fn is_current(&self) -> bool {
+        self.epoch.as_ref().is_some_and(|epoch| !epoch.has_ended())
+    }
+}
 
 impl Aside {
-    /// How long ago this proxy last answered a miss that Redis did not record.
-    pub(super) fn unrecorded_miss(&self) -> Option<Duration> {
-        self.unrecorded_miss.lock().map(|at| at.elapsed())
+    pub(super) fn history(&self) -> History {
+        History {
+            unrecorded_miss: self.unrecorded_miss.lock().map(|at| at.elapsed()),
+            first_trust: self.first_trust.get().map(Instant::elapsed),
+        }
     }
 
     pub(super) fn note_unrecorded_miss(&self) {
@@ -29,6 +61,28 @@ impl Aside {
 }
 
 impl Cache {
+    /// Fails if Redis is out of reach, or if a route's keys may be someone else's.
+    pub(super) fn aside_ledger<'a>(
+        &self,
+        routes: impl Iterator<Item = &'a Route>,
+    ) -> Result<Ledger, Failure> {
+        self.aside.was_in_use.store(true, SeqCst);
+        let epoch = self.trust.epoch(Instant::now());
+        let links = epoch.as_ref().map_or_else(|| self.trust.links(), |e| Ok(e.links.clone()))?;
+        for route in routes {
+            match &route.map {
+                Ok(map) => self.trust.require_ownership(map)?,
+                Err(_) if self.claimed.contains(&route.pattern.signature()) => {}
+                Err(fault) => {
+                    return Err(Failure::new(format!(
+                        "ERR this key's map cannot be used: {fault}"
+                    )));
+                }
+            }
+        }
+        Ok(Ledger { links, epoch, history: self.aside.history() })
+    }
+
     /// The epoch in which all these keys' copies may be used now.
     pub(super) fn epoch_for(&self, keys: &[&Key]) -> Option<Arc<Epoch>> {
         self.aside.was_in_use.store(true, SeqCst);
@@ -62,32 +116,22 @@ pub fn parts(shards: Option<&Shards>, keys: &[&Key]) -> Vec<Vec<usize>> {
     by_shard.flat_map(|places| places.chunks(MAX_KEYS)).map(<[usize]>::to_vec).collect()
 }
 
-pub fn call(shard: &Shard, script: &'static Script, unrecorded_miss: Option<Duration>) -> Call {
+pub fn call(shard: &Shard, script: &'static Script, history: History) -> Call {
     let mut call = shard.call(script);
     call.key(&shard.names.ledger);
-    match unrecorded_miss {
-        Some(age) => call.number(age.as_millis()),
-        None => call.arg(""),
-    };
+    for age in [history.unrecorded_miss, history.first_trust] {
+        match age {
+            Some(age) => call.number(age.as_millis()),
+            None => call.arg(""),
+        };
+    }
     call
 }
 
-pub fn push_map<'a>(call: &'a mut Call, map: &Map) -> &'a mut Call {
-    call.arg(&map.config.key).number(map.config.fill_timeout.as_millis())
+pub fn push_map<'a>(call: &'a mut Call, map: &MapConfig) -> &'a mut Call {
+    call.arg(&map.key).number(map.fill_timeout.as_millis())
 }
 
 pub fn push_key<'a>(call: &'a mut Call, key: &Key) -> &'a mut Call {
-    push_map(call.key(&key.name), &key.map)
-}
-
-pub fn absent() -> Entry {
-    Entry { value: None, deadline: Instant::now() }
-}
-
-/// The copies in a script's reply. Their bytes are copied, so that none keeps the reply alive.
-pub fn copies(reply: &Frame, asked: Instant) -> impl Iterator<Item = Entry> {
-    reply.items().chunks_exact(2).map(move |pair| Entry {
-        value: pair[0].bytes().map(|value| Value::String(Bytes::copy_from_slice(value))),
-        deadline: asked + Duration::from_millis(pair[1].integer().unwrap_or(0).max(0) as u64),
-    })
+    push_map(call.key(&key.name), &key.map.config)
 }

@@ -2,26 +2,30 @@
 //! lua/ledger.lua has the rule.
 
 mod changes;
+mod checks;
+mod command;
 mod debt;
-mod edits;
+mod effect;
 mod getex;
 mod ledger;
 mod read;
 mod renewals;
-mod unit;
-mod write;
+mod runner;
+mod transaction;
 
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
 pub use self::changes::{note_evicted, note_streamed, note_written};
+pub use self::command::{AsideCommand, Databases, destination};
 pub use self::debt::per_connection;
+pub use self::read::can_answer;
+pub use self::runner::{Carrier, Runner};
+pub use self::transaction::{Encoded, Session};
 use crate::mapping::map::Map;
-
-/// How long a miss waits for another client's SET.
-const PAUSE: Duration = Duration::from_millis(200);
 
 /// What this proxy knows that the ledger may not.
 #[derive(Default)]
@@ -30,8 +34,7 @@ pub struct Aside {
     unrecorded_miss: Mutex<Option<Instant>>,
     /// Whether an application may have used the cache. If not, an empty ledger has lost nothing.
     was_in_use: AtomicBool,
-    /// Commands that lose a race for a key take turns, so that each gets through.
-    turns: [tokio::sync::Mutex<()>; 32],
+    first_trust: OnceLock<Instant>,
     renewals: renewals::Renewals,
 }
 

@@ -3,17 +3,38 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use indexmap::IndexMap;
 
-use super::ledger::{absent, call, copies, push_key};
-use super::{PAUSE, debt, is_aside};
+use super::debt::{self, Waiting};
+use super::is_aside;
+use super::ledger::{call, push_key};
 use crate::cache::epoch::Epoch;
 use crate::cache::scripts::ASIDE_GET;
 use crate::cache::{Cache, Entry, Read, Wanted};
 use crate::mapping::map::Key;
+use crate::mapping::ops::{Op, Value};
 use crate::resp::Frame;
 
-const LONGEST_POLL: Duration = Duration::from_millis(16);
+/// The reads that need no more than a string, or to know that the value is something else.
+const STRING_READS: [&str; 11] = [
+    "get",
+    "mget",
+    "strlen",
+    "getrange",
+    "substr",
+    "exists",
+    "touch",
+    "ttl",
+    "pttl",
+    "expiretime",
+    "pexpiretime",
+];
+
+/// Whether the proxy can answer this command on an `aside` key, from memory if it has the value.
+pub fn can_answer(op: &Op) -> bool {
+    STRING_READS.contains(&op.name)
+}
 
 /// A key, and how many reads want it. On a multiplexed connection, each may be a filler.
 type Asked = (Key, usize);
@@ -54,15 +75,12 @@ impl Cache {
 
     /// Copies with less than `life` left are given that much, as far as the ledger allows.
     pub(super) async fn read_aside(&self, keys: &[&Asked], life: Duration) -> Vec<Arc<Entry>> {
-        let (started, mut poll) = (Instant::now(), Duration::from_millis(1));
+        let mut waiting = Waiting::start();
         loop {
-            let head_start = if debt::owed() > 0 { PAUSE } else { Duration::ZERO };
-            let waited = head_start + started.elapsed();
-            if let Some(entries) = self.try_read_aside(keys, life, waited).await {
+            if let Some(entries) = self.try_read_aside(keys, life, waiting.so_far()).await {
                 return entries;
             }
-            tokio::time::sleep(poll).await;
-            poll = (poll * 2).min(LONGEST_POLL);
+            waiting.pause().await;
         }
     }
 
@@ -98,7 +116,8 @@ impl Cache {
                 debt::incur(*reads);
             }
             // Never an absence: each miss must reach the ledger.
-            if let Some((local, stamp)) = local.filter(|_| entry.value.is_some()) {
+            let is_string = matches!(entry.value, Some(Value::String(_)));
+            if let Some((local, stamp)) = local.filter(|_| is_string) {
                 local.store(&key.name, entry.clone(), stamp);
             }
             entry
@@ -116,9 +135,9 @@ impl Cache {
     ) -> Option<Frame> {
         let links = self.links_in(epoch, &only_keys(keys)).ok()?;
         let shard = links.shards.of(&keys[0].0.name);
-        let mut call = call(shard, &ASIDE_GET, self.aside.unrecorded_miss());
+        let mut call = call(shard, &ASIDE_GET, self.aside.history());
         call.arg(epoch.map_or("", |epoch| &epoch.id));
-        call.number(PAUSE.as_millis()).number(waited.as_millis()).number(life.as_millis());
+        call.number(waited.as_millis()).number(life.as_millis());
         keys.iter().for_each(|(key, reads)| _ = push_key(&mut call, key).number(*reads));
         shard.run(&call).await.ok()
     }
@@ -126,4 +145,21 @@ impl Cache {
 
 fn only_keys<'a>(asked: &[&'a Asked]) -> Vec<&'a Key> {
     asked.iter().map(|(key, _)| key).collect()
+}
+
+fn absent() -> Entry {
+    Entry { value: None, deadline: Instant::now() }
+}
+
+/// The copies in the script's reply. Their bytes are copied, so that none keeps the reply alive.
+fn copies(reply: &Frame, asked: Instant) -> impl Iterator<Item = Entry> {
+    reply.items().chunks_exact(2).map(move |pair| Entry {
+        value: match &pair[0] {
+            Frame::String(value) => Some(Value::String(Bytes::copy_from_slice(value))),
+            Frame::Nil => None,
+            // To these reads, every other type is alike.
+            _ => Some(Value::Hash(Vec::new())),
+        },
+        deadline: asked + Duration::from_millis(pair[1].integer().unwrap_or(0).max(0) as u64),
+    })
 }

@@ -57,7 +57,7 @@ impl Cache {
             let shards = &epoch.links.shards;
             for part in parts(Some(shards), &keys) {
                 let shard = shards.of(&keys[part[0]].name);
-                let mut call = call(shard, &ASIDE_RENEW, self.aside.unrecorded_miss());
+                let mut call = call(shard, &ASIDE_RENEW, self.aside.history());
                 call.arg(&epoch.id);
                 for (key, deadline) in part.into_iter().map(|place| &due[place]) {
                     push_key(&mut call, key).number((*deadline - Instant::now()).as_millis());

@@ -2,8 +2,8 @@
 
 if not has_room(#keys, MAX_FOR_CHANGES) then
   local changed = {}
-  for at = 4, 2 + 2 * #keys, 2 do
-    changed[map_at(at)] = true
+  for _ = 1, #keys do
+    changed[next_map()] = true
   end
   for map in pairs(changed) do
     change_every_key(map)
@@ -11,7 +11,7 @@ if not has_room(#keys, MAX_FOR_CHANGES) then
   return write_records({})
 end
 
-local records = read_records(4, 2)
+local records = read_records({})
 for _, record in ipairs(records) do
   note_change(record.changes, record.map.timeout)
   suspect_open_misses(record, now)

@@ -1,10 +1,9 @@
 -- Records that a map has been purged: any of its rows may have changed unseen.
---
--- Arguments, after the ledger's: the map, and 1 if this proxy has never seen a cache in use.
 
-local map, identity = map_at(4), redis_identity()
-if map.redis == 0 and ARGV[6] == '1' then
-  map.changes, map.doubt_until = {}, 0
+local never_used = next_argument() == '1'
+local map, identity = next_map(), redis_identity()
+if map.redis == 0 and never_used then
+  map.changes, map.doubt_until, map.fresh_at = {}, 0, now
 else
   change_every_key(map)
   -- A restored or promoted Redis lacks the latest misses.

@@ -4,14 +4,28 @@
 -- The batch starts with the ledger: a hash with a record for each map, and one for each key that
 -- has open misses or recent changes. Times are in Unix milliseconds.
 --
--- The first argument is how many ms ago this proxy answered a miss that it could not record, or
--- ''. Each key's arguments start with its map's pattern and fill_timeout.
+-- The script's own arguments follow the two below. Then each key has its map's pattern and
+-- fill_timeout, and whatever else the script names to `read_records`.
 
-local LEDGER, unrecorded_ago = table.remove(keys, 1), tonumber(ARGV[3])
+local LEDGER = table.remove(keys, 1)
+
+local last_read = 2
+local function next_argument()
+  last_read = last_read + 1
+  return ARGV[last_read]
+end
+
+-- How many ms ago this proxy answered a miss that it could not record, and first trusted a cache.
+local unrecorded_ago = tonumber(next_argument())
+local first_trust_ago = tonumber(next_argument())
 
 -- Past these sizes, changes and then misses are noted for the whole map, not for the key.
 local MAX_FOR_CHANGES, MAX_FOR_MISSES = 100000, 200000
 local NEVER, MOMENT = 2 ^ 52, 250
+-- How long a miss waits for another client's value.
+local PAUSE = 200
+-- What PEXPIRETIME says of a key that does not exist.
+local MISSING = -2
 
 local MAP_FIELDS = {
   'expires',
@@ -19,6 +33,7 @@ local MAP_FIELDS = {
   'serial', -- How many such changes there have been.
   'doubt_until', -- Until then a SET may come whose miss is not recorded.
   'redis', -- The run of Redis on which it was last purged.
+  'fresh_at', -- When a follower took it that no application had used the map yet.
 }
 local KEY_FIELDS = {
   'expires',
@@ -34,6 +49,9 @@ local KEY_FIELDS = {
   'votes', -- How many SETs in a row have carried the value with this `digest`.
   'digest',
   'filler_until', -- Until then, new misses wait for a SET.
+  'steps_until', -- Until then a client may be building the value in steps, as with RPUSH.
+  'cut_at', -- From then on it is the proxy's doing if that value is missing.
+  'cut_until', -- Until then further steps of a value that was cut may come.
 }
 
 local function decode(fields, packed)
@@ -74,14 +92,17 @@ end
 local maps = {}
 
 -- A map with no record has lost it, and with it any miss and any change.
-local function map_at(at)
-  local field = '\0' .. ARGV[at]
+local function next_map()
+  local field, timeout = '\0' .. next_argument(), next_argument()
   local map = maps[field]
   if not map then
     local packed = call('HGET', LEDGER, field)
     map = decode(MAP_FIELDS, packed)
-    maps[field], map.packed, map.expires, map.timeout = map, packed, NEVER, tonumber(ARGV[at + 1])
-    if not packed then
+    maps[field], map.packed, map.expires, map.timeout = map, packed, NEVER, tonumber(timeout)
+    -- A proxy that is older than that assumption shows it to be wrong.
+    local was_in_use = holds('aside-elder') and first_trust_ago and now - first_trust_ago < map.fresh_at
+    if not packed or was_in_use and now < map.fresh_at + map.timeout then
+      map.fresh_at = 0
       change_every_key(map)
       doubt(map, now)
     end
@@ -109,13 +130,15 @@ local function suspect_open_misses(record, at)
   end
 end
 
--- The record of each key. `first` and `stride` say where the keys' arguments are.
-local function read_records(first, stride)
+-- The record of each key. It also holds the key's further arguments, under these names.
+local function read_records(names)
   local records = call('HMGET', LEDGER, unpack(keys))
   for i, packed in ipairs(records) do
-    local record, at = decode(KEY_FIELDS, packed), first + (i - 1) * stride
-    local map = map_at(at)
-    records[i], record.key, record.packed, record.map, record.at = record, keys[i], packed, map, at + 2
+    local record, map = decode(KEY_FIELDS, packed), next_map()
+    records[i], record.key, record.packed, record.map = record, keys[i], packed, map
+    for _, name in ipairs(names) do
+      record[name] = next_argument()
+    end
     if record.serial ~= map.serial then
       record.serial = map.serial
       suspect_open_misses(record, map.changes[#map.changes] or now)
@@ -161,7 +184,7 @@ local function write_records(records)
   for _, record in ipairs(records) do
     local changed_until = (record.changes[#record.changes] or 0) + record.map.timeout
     local open_until = record.open > 0 and record.open_until or 0
-    record.expires = math.max(changed_until, open_until, record.suspect_until)
+    record.expires = math.max(changed_until, open_until, record.suspect_until, record.steps_until, record.cut_until)
     write(record.key, KEY_FIELDS, record)
   end
   for field, map in pairs(maps) do
@@ -172,16 +195,6 @@ local function write_records(records)
   end
   if #set > 0 then
     call('HSET', LEDGER, unpack(set))
-  end
-end
-
-local function open_misses(record, count, has_place)
-  if not has_place then
-    return doubt(record.map, now)
-  end
-  record.open, record.open_until, record.last_miss = record.open + count, now + record.map.timeout, now
-  if record.idle == 0 then
-    record.idle, record.idle_since = record.open, now
   end
 end
 
@@ -198,32 +211,23 @@ end
 
 -- The deadline that a new life gives a copy, whose own is `old`. In its last millisecond it has
 -- outlived the change that capped it, and in doubt that change may have been forgotten.
-local function renewed_deadline(record, old, life)
+local function renewed_deadline(record, old, wanted)
   local latest = latest_deadline(record)
-  if old <= now or record.map.doubt_until > now and latest < NEVER then
+  if old <= now or holds('aside-renewal-doubt') and record.map.doubt_until > now and latest < NEVER then
     latest = math.min(latest, old)
   end
-  return math.min(now + life, latest)
+  return math.min(wanted, latest)
 end
 
 -- The local caches are told only when the deadline enters another moment. So they keep a hot
 -- key, and the deadline that they know is less than a moment early.
 local function lengthen(record, life, greatest_gain)
   local old = call('PEXPIRETIME', record.key)
-  local new = renewed_deadline(record, old, life)
+  local new = renewed_deadline(record, old, now + life)
   if old < new and new - old <= greatest_gain then
     call('PEXPIREAT', record.key, new)
     if math.floor(old / MOMENT) < math.floor(new / MOMENT) then
       tell_local_caches({ record.key })
     end
   end
-end
-
--- Each key's copy, or nil, and the life that it has left.
-local function copies_reply(copies)
-  local reply = {}
-  for i, key in ipairs(keys) do
-    reply[2 * i - 1], reply[2 * i] = copies[i] or false, copies[i] and call('PTTL', key) or 0
-  end
-  return reply
 end

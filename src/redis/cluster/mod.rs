@@ -23,8 +23,11 @@ use tokio::sync::OnceCell;
 
 pub use self::gateway::dedicated_connection;
 pub use self::layout::{Layout, Node, slot_of};
+pub use self::merge::Merge;
 use self::pool::Pool;
+pub use self::route::Route;
 use self::survey::Survey;
+pub use self::transaction::CROSS_SLOT;
 use super::commands::CommandTable;
 use super::connection::Connector;
 use super::{Connection, Link, Login, Part, RedisError};
@@ -112,6 +115,12 @@ impl Cluster {
         Ok(Link::routed(Box::new(move |mut bytes, part_size| {
             let commands = take_commands(&mut bytes, &mut RequestScanner::default());
             let (pool, table) = (pool.clone(), table.clone());
+            if commands.first().is_some_and(|first| first.args().is(0, "multi")) {
+                return Box::pin(async move {
+                    let replies = transaction::run_whole(&pool, &table, &commands).await;
+                    Part { replies, count: commands.len(), rest: None }
+                });
+            }
             Pipeline { pool, table, commands, part_size }.run(usize::MAX)
         })))
     }

@@ -63,7 +63,8 @@ impl Sent {
         };
         loop {
             match Answer::of(take_reply(&mut replies)) {
-                Answer::Final(reply) if !replies.is_empty() && reply != error(CLUSTER_DOWN) => {}
+                // An error in a transaction says more than the EXECABORT that follows it.
+                Answer::Final(reply) if !replies.is_empty() && !reply.starts_with(b"-") => {}
                 answer => return answer,
             }
         }

@@ -10,15 +10,15 @@ use super::pool::Pool;
 use super::redirect::{Answer, Errand};
 use super::route::{self, Route};
 use crate::redis::Link;
-use crate::redis::commands::{CommandInfo, Role};
-use crate::resp::{Args, Writer};
+use crate::redis::commands::{CommandInfo, CommandTable, Role};
+use crate::resp::{Args, Command, Writer};
 
 const MULTI: &[u8] = b"*1\r\n$5\r\nMULTI\r\n";
 const EXEC: &[u8] = b"*1\r\n$4\r\nEXEC\r\n";
 const DISCARD: &[u8] = b"*1\r\n$7\r\nDISCARD\r\n";
 const UNWATCH: &[u8] = b"*1\r\n$7\r\nUNWATCH\r\n";
 pub const OK: Bytes = Bytes::from_static(b"+OK\r\n");
-const CROSS_SLOT: &str = "CROSSSLOT on a Cluster, the plain keys of one transaction must share a \
+pub const CROSS_SLOT: &str = "CROSSSLOT on a Cluster, the plain keys of one transaction must share a \
                           slot; give them one {hash tag}";
 const ONE_NODE: &str = "ERR on a Cluster, this command is not allowed inside a transaction";
 
@@ -30,6 +30,15 @@ pub struct Transaction {
     slot: Option<usize>,
     /// More than one if the slot moved between two WATCHes.
     watchers: Vec<Arc<Link>>,
+}
+
+/// Runs the commands from a MULTI to its EXEC, and returns all their replies.
+pub async fn run_whole(pool: &Pool, table: &CommandTable, commands: &[Command]) -> Bytes {
+    let (mut transaction, mut replies) = (Transaction::default(), Vec::new());
+    for args in commands.iter().map(Command::args) {
+        replies.extend(transaction.run(pool, table.find(args).map(|info| &**info), args).await);
+    }
+    replies.into()
 }
 
 impl Transaction {
@@ -95,7 +104,8 @@ impl Transaction {
             let verdict = verdict.await.ok().filter(|reply| merge::is_error(reply));
             return Some(verdict.unwrap_or_else(|| error(ONE_NODE)));
         };
-        let is_local = !super::gateway::sets_state(info)
+        // Only the proxy queues an AUTH, and it always queues another that undoes it.
+        let is_local = (info.role == Role::Auth || !super::gateway::sets_state(info))
             && !matches!(info.role, Role::Subscribe | Role::Unsubscribe | Role::Monitor);
         match Route::of(Some(info), args) {
             Route::Refused(line) => Some(error(line)),

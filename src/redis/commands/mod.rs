@@ -42,6 +42,8 @@ pub struct CommandInfo {
     /// Whether it may change data or publish.
     pub writes: bool,
     pub read_only: bool,
+    /// Whether Redis refuses it when out of memory, because it may store something.
+    pub needs_memory: bool,
     pub blocking: bool,
     pub admin: bool,
     /// Whether it runs before AUTH, and whatever the user's rules.
@@ -152,6 +154,7 @@ impl CommandInfo {
             op: Op::find(name.as_bytes()).filter(|_| !matches!(key_finder, KeyFinder::Unknown)),
             writes: flag("write") || flag("may_replicate") || replicates,
             read_only: flag("readonly"),
+            needs_memory: flag("denyoom"),
             blocking: flag("blocking"),
             admin: flag("admin"),
             no_auth: flag("no_auth"),

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 
 use super::{Multi, Queued, Watches};
+use crate::cache::Failure;
 use crate::mapping::unit::Unit;
 use crate::resp::{Args, Writer, elements};
 use crate::server::client::{Client, Hangup};
@@ -19,9 +20,13 @@ impl Client {
     ) -> Result<(), Hangup> {
         // Redis must rule on its own watches, and a watch that it never got has failed.
         let watch_lost = self.watches.on_redis && self.own.is_none();
-        if let Some(own) = self.own.as_mut().filter(|_| self.watches.on_redis) {
-            multi.begin_on(own);
+        let (is_watching, has_aside_keys) = (self.watches.on_redis, multi.held.has_aside_keys());
+        if let Some(own) = self.own.as_mut().filter(|_| is_watching && !has_aside_keys) {
+            multi.begin_on(own, 0);
         }
+        multi.aborted |= multi.has_unknown_command
+            && multi.writes_rows
+            && !self.shared.config.allow_non_atomic_multi;
         let all_plain = multi.order.iter().all(|queued| matches!(queued, Queued::Plain))
             && self.watches.rows.is_empty();
         if all_plain && multi.on_redis && !multi.aborted {
@@ -45,6 +50,7 @@ impl Client {
             }
         };
         // The side that can still call the whole transaction off goes first.
+        multi.writes_plain |= multi.writes_aside;
         let rows_first = multi.writes_plain
             && (!unit.watched.is_empty() || multi.writes_rows && !self.watches.on_redis);
         let (mut unit, mut mapped, mut plain) = (Some(unit), Vec::new(), Bytes::new());
@@ -56,8 +62,12 @@ impl Client {
             }
         }
         self.watches = Watches::default();
-        if multi.on_redis {
-            plain = match self.ask_own(args.bytes()).await? {
+        if multi.on_redis || has_aside_keys {
+            let answer = match has_aside_keys {
+                true => Ok(self.exec_held(context, &multi, is_watching).await?),
+                false => self.ask_own(args.bytes()).await?,
+            };
+            plain = match answer {
                 Ok(reply) if elements(&reply).is_some() => reply,
                 _ if rows_first && multi.writes_rows => {
                     return self.conclude(|writer| {
@@ -75,6 +85,37 @@ impl Client {
         }
         let reply = self.join(&multi, &mapped, &plain).await;
         self.conclude(|writer| writer.raw(&reply))
+    }
+
+    /// Returns what Redis would answer to EXEC.
+    async fn exec_held(
+        &mut self,
+        context: &Context,
+        multi: &Multi,
+        is_watching: bool,
+    ) -> Result<Bytes, Hangup> {
+        let outcome = match multi.held.commands(context) {
+            Ok(commands) => {
+                self.exec_aside(context, &commands, multi.database, is_watching).await?
+            }
+            Err(denial) => Err(Failure::new(denial)),
+        };
+        let mut reply = Vec::new();
+        let mut out = Writer::new(&mut reply, self.login.protocol);
+        match outcome {
+            Ok(Some(replies)) => {
+                out.array(replies.len());
+                replies.iter().for_each(|reply| out.raw(reply));
+            }
+            Ok(None) => out.nil_array(),
+            Err(failure) => {
+                out.error(&failure.0);
+                // It may have failed before Redis got the EXEC that ends the watches.
+                self.watches.on_redis = is_watching;
+                self.abandon(false);
+            }
+        }
+        Ok(reply.into())
     }
 
     /// `None` if a watch is known to have failed.

@@ -1,12 +1,14 @@
 //! MULTI and WATCH. Mapped commands are queued here and become one Postgres transaction; the others
-//! are queued in Redis, on the client's own connection.
+//! are queued in Redis, on the client's own connection, unless `aside` keys make them wait here.
 
 mod exec;
+mod held;
 mod watch;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use self::held::Held;
 pub use self::watch::Watches;
 use super::client::{Client, Hangup};
 use super::mapped::{Context, wrong_arity};
@@ -26,23 +28,31 @@ pub struct Multi {
     pub aborted: bool,
     /// Whether Redis is in MULTI too, which it need not be until a plain command comes.
     pub on_redis: bool,
-    /// Whether the commands from here on may run in the mapped database.
-    mapped_database: bool,
+    /// The database in which the commands from here on will run.
+    database: u32,
+    held: Held,
     /// The MULTI as the client spelled it, which MONITOR shows.
     opening: Vec<u8>,
     order: Vec<Queued>,
     steps: Vec<Step>,
     writes_rows: bool,
     writes_plain: bool,
+    writes_aside: bool,
+    /// Redis mostly refuses such a command. If it does not, the command may write.
+    has_unknown_command: bool,
     /// A subscription may have several replies, which shifts those of the commands after it.
     subscribes: bool,
     bytes: usize,
 }
 
 impl Multi {
-    fn begin_on(&mut self, own: &mut Own) {
+    /// Opens Redis's transaction, with what has been held but for the last `except` commands.
+    fn begin_on(&mut self, own: &mut Own, except: usize) {
         if !std::mem::replace(&mut self.on_redis, true) {
             own.send(&self.opening, Expect::MultiStart);
+            let held = self.held.encoded();
+            let count = held.len() - except;
+            held.take(count).for_each(|command| own.send(command, muted()));
         }
     }
 }
@@ -61,7 +71,8 @@ fn muted() -> Expect {
 
 impl Client {
     pub(super) fn database_in_effect_is_mapped(&self) -> bool {
-        self.multi.as_ref().map_or_else(|| self.in_mapped_database(), |multi| multi.mapped_database)
+        let database = self.multi.as_ref().map_or(self.login.database, |multi| multi.database);
+        database == self.shared.cache.endpoint.own_login.database
     }
 
     pub(super) async fn run_transaction_command(
@@ -121,12 +132,15 @@ impl Client {
             schema: context.schema.clone(),
             aborted: false,
             on_redis: false,
-            mapped_database: self.in_mapped_database(),
+            database: self.login.database,
+            held: Held::new(&context.schema),
             opening: args.bytes().to_vec(),
             order: Vec::new(),
             steps: Vec::new(),
             writes_rows: false,
             writes_plain: false,
+            writes_aside: false,
+            has_unknown_command: false,
             subscribes: false,
             bytes: 0,
         }));
@@ -134,7 +148,12 @@ impl Client {
     }
 
     /// `info` is `None` for a command that Redis is not known to have.
-    pub(super) async fn queue_plain(&mut self, info: Option<&CommandInfo>, args: Args<'_>) {
+    pub(super) async fn queue_plain(
+        &mut self,
+        context: &Context,
+        info: Option<&CommandInfo>,
+        args: Args<'_>,
+    ) {
         use Role::*;
         let role = info.map_or(Plain, |info| info.role);
         let refused = match role {
@@ -156,44 +175,57 @@ impl Client {
             || self.polishes(role)
             || matches!(role, Keys | Scan | DbSize | RandomKey);
         let queued = if noted { Queued::Noted(role, args.to_command()) } else { Queued::Plain };
-        let handling = Handling { muted: self.muted, queued: true, ..Handling::default() };
-        let writes = info.is_none_or(|info| info.writes);
-        if self.admit(false, writes, args.bytes().len())
-            && self.send_queued(args, Expect::Reply(handling)).await
+        let Some(multi) = &self.multi else { return };
+        // Redis refuses a command with the wrong number of arguments, and says why.
+        let runnable = info.filter(|info| info.arity_fits(args.len()) && !info.is_container());
+        let command = runnable.map(|info| context.aside_command(info, args, multi.database));
+        let writes_plain = command.is_some_and(|command| {
+            command.info.writes && (command.has_plain_keys || command.keys.is_empty())
+        });
+        if !self.admit(false, writes_plain, args.bytes().len())
+            || !self.queue_for_redis(context, info, args, true).await
         {
-            let selected = args.get(1).and_then(parse_integer).filter(|_| role == Select);
-            let enters_mapped = match selected.and_then(|number| u32::try_from(number).ok()) {
-                Some(database) => self.would_enter_mapped(database).await,
-                None => Ok(None),
-            };
-            let Some(multi) = &mut self.multi else { return };
-            multi.order.push(queued);
-            multi.subscribes |= matches!(role, Subscribe | Unsubscribe);
-            multi.aborted |= enters_mapped.is_err();
-            multi.mapped_database = enters_mapped.ok().flatten().unwrap_or(multi.mapped_database);
+            return;
         }
+        let selected = args.get(1).and_then(parse_integer).filter(|_| role == Select);
+        let selected = selected.and_then(|number| u32::try_from(number).ok());
+        let exists = match selected {
+            Some(database) => self.has_database(database).await,
+            None => Ok(false),
+        };
+        let Some(multi) = &mut self.multi else { return };
+        multi.order.push(queued);
+        multi.has_unknown_command |= info.is_none();
+        multi.subscribes |= matches!(role, Subscribe | Unsubscribe);
+        multi.aborted |= exists.is_err();
+        multi.database = selected.filter(|_| exists.unwrap_or(false)).unwrap_or(multi.database);
     }
 
-    /// Whether a queued SELECT leads to the mapped database, or `None` if it will fail. Redis says so
-    /// only at EXEC, which is too late for the commands after it.
-    async fn would_enter_mapped(&self, database: u32) -> Result<Option<bool>, RedisError> {
+    /// Whether a queued SELECT will succeed. Redis says so only at EXEC, which is too late for the
+    /// commands after it.
+    async fn has_database(&self, database: u32) -> Result<bool, RedisError> {
         let (endpoint, highest) = (&self.shared.cache.endpoint, &self.shared.highest_database);
         if database > highest.load(Relaxed) {
             match endpoint.connect(&Login { database, ..self.login.clone() }).await {
-                Err(error) if error.has_code(&["ERR"]) => return Ok(None),
+                Err(error) if error.has_code(&["ERR"]) => return Ok(false),
                 connected => connected.map(|_| highest.fetch_max(database, Relaxed))?,
             };
         }
-        Ok(Some(database == endpoint.own_login.database))
+        Ok(true)
     }
 
-    pub(super) async fn queue_mapped(&mut self, Split { step, plain }: Split) {
+    pub(super) async fn queue_mapped(
+        &mut self,
+        context: &Context,
+        info: &CommandInfo,
+        Split { step, plain }: Split,
+    ) {
         let (reach, size) = (step.reach(), step.command.args().bytes().len());
         if !self.admit(reach == Reach::Row, plain.is_some() && reach > Reach::Nothing, size) {
             return;
         }
         if let Some((command, _)) = &plain
-            && !self.send_queued(command.args(), muted()).await
+            && !self.queue_for_redis(context, Some(info), command.args(), false).await
         {
             return;
         }
@@ -207,32 +239,66 @@ impl Client {
     /// Refuses the command, and returns false, if the transaction cannot take it.
     fn admit(&mut self, writes_rows: bool, writes_plain: bool, size: usize) -> bool {
         let Some(multi) = &mut self.multi else { return false };
-        multi.writes_rows |= writes_rows;
-        multi.writes_plain |= writes_plain;
+        let writes_rows = multi.writes_rows || writes_rows;
+        let writes_plain = multi.writes_plain || writes_plain;
         multi.bytes += size + QUEUED_OVERHEAD;
         let config = &self.shared.config;
-        let refusal = match () {
-            () if multi.writes_rows && multi.writes_plain && !config.allow_non_atomic_multi => {
-                NOT_ATOMIC
-            }
-            () if multi.bytes > config.limits.max_request_buffer => {
-                "ERR the transaction exceeds limits.max_request_buffer"
-            }
-            () => return true,
-        };
-        self.refuse(refusal);
-        false
+        if writes_rows && writes_plain && !config.allow_non_atomic_multi {
+            self.refuse(NOT_ATOMIC);
+            return false;
+        }
+        if multi.bytes > config.limits.max_request_buffer {
+            self.refuse("ERR the transaction exceeds limits.max_request_buffer");
+            return false;
+        }
+        (multi.writes_rows, multi.writes_plain) = (writes_rows, writes_plain);
+        true
     }
 
-    async fn send_queued(&mut self, args: Args<'_>, expect: Expect) -> bool {
+    /// Sends a command to Redis's transaction, or holds it until EXEC. With `answer`, the client is
+    /// told how that went. Returns false if it has refused the command.
+    async fn queue_for_redis(
+        &mut self,
+        context: &Context,
+        info: Option<&CommandInfo>,
+        args: Args<'_>,
+        answer: bool,
+    ) -> bool {
+        let is_watching = self.watches.on_redis;
+        let Some(multi) = &mut self.multi else { return false };
+        let could_be_held = multi.held.push(context, info, args, multi.database);
+        multi.writes_aside |= multi.held.has_aside_keys() && info.is_some_and(|info| info.writes);
+        if could_be_held && multi.held.has_aside_keys() && multi.on_redis {
+            self.restart_on_redis(is_watching).await;
+        }
+        let Some(multi) = &mut self.multi else { return false };
+        // Redis could not take a watched transaction back without forgetting the watches.
+        if could_be_held && (multi.held.has_aside_keys() || is_watching && !multi.on_redis) {
+            if answer {
+                self.reply(|writer| writer.simple("QUEUED"));
+            }
+            return true;
+        }
+        multi.aborted |= multi.held.has_aside_keys();
         if let Err(error) = self.open_own().await {
             self.refuse(&error.unsent());
             return false;
         }
         let Some((own, multi)) = self.own.as_mut().zip(self.multi.as_mut()) else { return false };
-        multi.begin_on(own);
-        own.send(args.bytes(), expect);
+        multi.begin_on(own, usize::from(could_be_held));
+        let handling =
+            Handling { muted: self.muted || !answer, queued: true, ..Handling::default() };
+        own.send(args.bytes(), Expect::Reply(handling));
         true
+    }
+
+    /// Takes back what Redis has queued, since the checks of `aside` keys must come before it.
+    async fn restart_on_redis(&mut self, is_watching: bool) {
+        let is_intact = self.drain_own().await.is_ok();
+        let Some((own, multi)) = self.own.as_mut().zip(self.multi.as_mut()) else { return };
+        multi.aborted |= !is_intact || own.queue_failed || is_watching || !multi.held.is_complete();
+        multi.on_redis = false;
+        own.send(&resp::command(&["DISCARD"]), Expect::MUTED);
     }
 
     /// Ends the transaction and its watches, with nothing run.

@@ -1,5 +1,7 @@
 //! WATCH. The cache watches mapped keys, and Redis the others.
 
+use std::borrow::Cow;
+
 use bytes::Bytes;
 
 use crate::cache::watches;
@@ -15,7 +17,7 @@ const MAX_WATCHED: usize = 1_000_000;
 pub struct Watches {
     /// Each mapped key, and what EXEC must find. `None` if that could not be read.
     pub(super) rows: Vec<(Bytes, Option<Watch>)>,
-    pub(super) on_redis: bool,
+    pub on_redis: bool,
 }
 
 impl Watches {
@@ -31,11 +33,14 @@ impl Client {
         info: &CommandInfo,
         args: Args<'_>,
     ) -> Result<(), Hangup> {
-        let (mut plain, mut keys) = (vec![&args[0]], Vec::new());
+        let (mut plain, mut keys) = (vec![Cow::from(&args[0])], Vec::new());
         for name in args.iter().skip(1) {
-            match if context.maps_apply { context.key(name) } else { Ok(None) } {
+            match if context.maps_apply { context.row_key(name) } else { Ok(None) } {
                 Ok(Some(key)) => keys.push(key),
-                Ok(None) => plain.push(name),
+                Ok(None) => {
+                    let aside = context.aside_name(name).filter(|_| context.maps_apply);
+                    plain.push(aside.unwrap_or(name.into()));
+                }
                 Err(error) => return self.conclude(|writer| writer.error(&error)),
             }
         }
