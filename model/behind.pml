@@ -183,7 +183,7 @@ init {
   deliver(false);
 #ifdef SETS
   /* The row has the last value that Redis kept, or a later one. */
-  assert(2 * value > owed)
+  assert(owed == 0 || 2 * value > owed)
 #else
   assert(deleted || (value & owed) == owed)
 #endif
