@@ -97,6 +97,7 @@ async fn increments_through_several_proxies_each_count_once() {
     assert_eq!(visits(&stack, 1).await, "900");
 }
 
+// Fails without: behind-enqueue-cas
 #[tokio::test]
 async fn an_increment_notices_one_that_was_queued_and_drained_while_it_was_under_way() {
     let stack = Stack::start(USERS).await;

@@ -45,6 +45,7 @@ async fn a_drainer_that_stalls_after_its_commit_neither_doubles_nor_undoes_anyth
     assert_eq!(visits(&stack, 1).await, "7");
 }
 
+// Fails without: behind-lock
 #[tokio::test]
 async fn a_drainer_that_stalls_before_its_commit_cannot_revive_a_deleted_row() {
     let stack = Stack::start(USERS).await;
@@ -88,7 +89,7 @@ async fn a_rejected_write_is_kept_and_holds_up_no_other() {
         ["user:3", "visits:2"]
     );
     let record: serde_json::Value = serde_json::from_str(kept.values().last().unwrap()).unwrap();
-    assert_eq!(record["set"]["visits"], "-1");
+    assert_eq!(record["add"]["visits"], "-1");
     assert!(record["error"].as_str().unwrap().contains("users_visits_check"));
     proxy.wait_for_info("rejected_writes", "2").await;
     let (_, metrics) = proxy.http_get("/metrics").await;
@@ -124,6 +125,7 @@ async fn a_pending_write_replaces_an_sql_change_only_in_its_own_columns() {
     assert_eq!(proxy.call("HVALS user:1").await.texts(), ["queued", "sql"]);
 }
 
+// Fails without: behind-settle-cas
 #[tokio::test]
 async fn a_key_that_never_leaves_the_queue_sends_each_write_once_and_follows_sql() {
     let stack = Stack::start(USERS).await;

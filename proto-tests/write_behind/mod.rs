@@ -2,7 +2,13 @@
 
 mod commands;
 mod draining;
+mod formats;
+mod increments;
 mod keeping;
+mod landed_table;
+mod reading;
+mod rejections;
+mod restoring;
 
 use crate::harness::{Sql, Stack};
 
@@ -32,6 +38,12 @@ async fn block_draining(stack: &Stack) -> Sql {
     let session = stack.postgres.sql().await;
     session.execute("BEGIN; LOCK users IN EXCLUSIVE MODE").await;
     session
+}
+
+/// The records of rejected writes, by key.
+async fn rejected(stack: &Stack) -> Vec<serde_json::Value> {
+    let records = stack.redis.client().await.call(&format!("HGETALL {REJECTED}")).await.pairs();
+    records.values().map(|record| serde_json::from_str(record).unwrap()).collect()
 }
 
 async fn visits(stack: &Stack, id: u32) -> String {

@@ -10,6 +10,7 @@ pub fn describe_metrics() {
         ("errors_total", "Failed calls to a backend"),
         ("standby_loads_total", "Attempts to load from the standby, by outcome"),
         ("write_behind_rejections_total", "Queued writes that Postgres rejected"),
+        ("write_behind_dropped_rejections_total", "Records of rejected writes that found no room"),
         ("purges_total", "Purges of the cache by this proxy"),
     ] {
         describe_counter!(format!("throughline_{name}"), help);

@@ -1,7 +1,8 @@
 //! One transaction that takes entries to Postgres.
 //!
 //! Entries are read only once the transaction holds the drainers' lock, so commits carry ever newer
-//! entries, however long a drainer is frozen. They leave the queue only after the commit.
+//! entries, however long a drainer is frozen. They leave the queue only after the commit. Parts
+//! that had landed already are left out, and the others are noted as landed in the same commit.
 
 use std::sync::Arc;
 
@@ -9,8 +10,11 @@ use bytes::Bytes;
 use metrics::counter;
 use tokio::time::Instant;
 
-use super::pending::{Pending, STAMPS};
+use super::landed::{self, Landed};
+use super::part::{Part, PartId};
+use super::pending::{Pending, STAMP, STAMPS, Unsent};
 use super::queue::{self, SETTLE, TAKE};
+use super::rejection::Asked;
 use crate::cache::scripts::new_token;
 use crate::cache::write::{Intents, Round};
 use crate::cache::{Cache, Failure, unix_millis};
@@ -24,6 +28,7 @@ use crate::postgres::sql::{self, Locking};
 use crate::postgres::statement::{Param, Record, Statement};
 use crate::postgres::{DbError, ErrorKind, Session};
 use crate::resp::Frame;
+use crate::sabotage;
 
 /// The first key of the drainers' advisory lock.
 const LOCK_SPACE: i32 = 0x544c_7762;
@@ -34,6 +39,8 @@ pub enum Setback {
     /// Another proxy is draining.
     Busy,
     Redis(Failure),
+    /// The table of landed parts is missing, or closed to the proxy.
+    NoLandedTable,
     /// Postgres, or a whole table, takes no writes now.
     Table(DbError),
     /// One of the entries is the cause.
@@ -47,6 +54,34 @@ struct Taken<'a> {
     pending: Pending,
     /// The row as it was locked.
     before: Option<Row>,
+    /// The parts to deliver that have not landed before.
+    new_parts: Vec<Part>,
+}
+
+impl Taken<'_> {
+    fn unsent(&self) -> Result<Unsent, String> {
+        match &self.pending {
+            Pending::Format1(entry) => Ok(entry.unsent()),
+            Pending::Format2(_) => Unsent::of_parts(self.key, &self.new_parts, self.before.clone()),
+        }
+    }
+
+    /// The place in the queue of a part that this delivery leaves there.
+    fn left_at(&self) -> Option<i64> {
+        self.pending.split_for_delivery().1.map(|part| part.opened_at)
+    }
+
+    fn rejection_record(&self, error: &DbError) -> String {
+        let asked = match &self.pending {
+            Pending::Format1(entry) => Asked::of_values(entry.unsent()),
+            Pending::Format2(_) => Asked::of_parts(&self.new_parts),
+        };
+        asked.record(self.key, &self.stamps[..STAMP], error)
+    }
+}
+
+fn new_part_ids(taken: &[Taken]) -> Vec<PartId> {
+    taken.iter().flat_map(|taken| &taken.new_parts).filter_map(|part| part.id.clone()).collect()
 }
 
 pub struct Delivery<'a> {
@@ -104,21 +139,23 @@ impl<'a> Delivery<'a> {
         // Before the entries are read, so that any later write takes away the right to store.
         self.begin().await?;
         self.take(keys, &slots).await.map_err(Setback::Redis)?;
-        for Taken { slot, pending, .. } in &self.taken {
-            let exists = self.draft.slots[*slot].row.is_some();
-            match pending.assignments() {
-                Some(cells) if cells.is_empty() && exists && !pending.deletes() => {}
-                Some(cells) => {
-                    self.draft.change(*slot, RowChange::Assign(cells), exists && pending.deletes());
-                }
-                None if pending.deletes() && exists => {
-                    self.draft.change(*slot, RowChange::Delete, false);
-                }
+        self.leave_out_landed_parts().await?;
+        for taken in &self.taken {
+            let Unsent { deletes, cells } =
+                taken.unsent().map_err(|cause| Setback::Rows(DbError::rejected(cause)))?;
+            let (slot, exists) = (taken.slot, taken.before.is_some());
+            match cells {
+                Some(cells) if cells.is_empty() && exists && !deletes => {}
+                Some(cells) => self.draft.change(slot, RowChange::Assign(cells), exists && deletes),
+                None if deletes && exists => self.draft.change(slot, RowChange::Delete, false),
                 None => {}
             }
         }
-        let mut round = Round::default();
+        let (mut round, ids) = (Round::default(), new_part_ids(&self.taken));
         round.write(&self.draft);
+        if !ids.is_empty() {
+            round.push(landed::record(&ids, &self.cache.names));
+        }
         self.send(&round).await.map_err(|error| self.blame(error))?;
         self.draft.flushed(true);
         self.begin().await?;
@@ -137,7 +174,9 @@ impl<'a> Delivery<'a> {
             vec![Param::one(&cache.names.channel)],
         ));
         let results = self.send(&round).await.map_err(Setback::Table)?;
-        if !results[1].first().is_some_and(|record| record.is_true(0)) {
+        if !results[1].first().is_some_and(|record| record.is_true(0))
+            && sabotage::holds("behind-lock")
+        {
             return Err(Setback::Busy);
         }
         let mut round = Round::default();
@@ -156,22 +195,47 @@ impl<'a> Delivery<'a> {
 
     /// Leaves out rows that another transaction has locked, and entries of a different map.
     async fn take(&mut self, keys: &'a [Key], slots: &[usize]) -> Result<(), Failure> {
+        let mut free: Vec<_> = keys.iter().zip(slots.iter().copied()).collect();
+        free.retain(|&(_, slot)| self.draft.slots[slot].knowledge != Knowledge::Locked);
+        if free.is_empty() {
+            return Ok(());
+        }
         let links = self.cache.trust.links()?;
+        let connection = self.cache.behind.connection.of(&links);
         let mut call = queue::call(&links.home().names, &TAKE);
-        keys.iter().fold(&mut call, |call, key| call.key(&key.name));
+        call.arg(connection.seen_clock()).arg(new_token());
+        free.iter().fold(&mut call, |call, (key, _)| call.key(&key.name));
         let reply = links.home().run(&call).await?;
         let [Frame::Integer(clock), entries] = reply.items() else { return Ok(()) };
         self.clock = *clock;
-        for ((key, &slot), entry) in keys.iter().zip(slots).zip(entries.items()) {
-            let known = &self.draft.slots[slot];
+        connection.note_checked_clock(*clock);
+        for ((key, slot), entry) in free.into_iter().zip(entries.items()) {
             match entry.bytes() {
                 None => self.gone += 1,
-                Some(_) if known.knowledge == Knowledge::Locked => {}
-                Some(entry) => self.taken.extend(Pending::decode(&key.map, entry).map(|pending| {
-                    let (stamps, before) = (entry.slice(..STAMPS), known.row.clone());
-                    Taken { key, slot, stamps, pending, before }
-                })),
+                Some(entry) => {
+                    self.taken.extend(Pending::decode(key, entry).map(|pending| Taken {
+                        key,
+                        slot,
+                        stamps: entry.slice(..STAMPS),
+                        before: self.draft.slots[slot].row.clone(),
+                        new_parts: pending.split_for_delivery().0.to_vec(),
+                        pending,
+                    }))
+                }
             }
+        }
+        Ok(())
+    }
+
+    /// A drainer may have died after its commit, or Redis may have gone back in time.
+    async fn leave_out_landed_parts(&mut self) -> Result<(), Setback> {
+        let landed = Landed::among(&new_part_ids(&self.taken), &mut self.session).await;
+        let landed = landed.map_err(|error| match error.suggests_ddl() {
+            true => Setback::NoLandedTable,
+            false => Setback::Table(error),
+        })?;
+        for taken in self.taken.iter_mut().filter(|_| sabotage::holds("behind-landed")) {
+            taken.new_parts.retain(|part| !part.id.as_ref().is_some_and(|id| landed.contains(id)));
         }
         Ok(())
     }
@@ -219,12 +283,24 @@ impl<'a> Delivery<'a> {
         let settled = settle(cache, &draft, &taken, clock, rejection.as_ref()).await;
         let mut copies = if rejection.is_none() { draft.copies() } else { Vec::new() };
         // The row says nothing of a key whose entry stayed in the queue.
-        let delivered: foldhash::HashSet<_> = taken.iter().map(|taken| &taken.key.name).collect();
+        let delivered: foldhash::HashSet<_> = taken
+            .iter()
+            .filter(|taken| taken.left_at().is_none())
+            .map(|taken| &taken.key.name)
+            .collect();
         for (key, copy) in draft.affected().zip(&mut copies) {
             copy.take_if(|_| key.map.writes_behind() && !delivered.contains(&key.name));
         }
         intents.finish(&copies).await;
-        settled.map(|()| taken.len() + gone).map_err(Setback::Redis)
+        settled.map_err(Setback::Redis)?;
+        // So that Redis cannot bring the rejected parts back, to land over newer values.
+        let ids = new_part_ids(if rejection.is_some() { &taken } else { &[] });
+        if !ids.is_empty() {
+            landed::record_alone(&cache.database, &ids, &cache.names)
+                .await
+                .map_err(Setback::Table)?;
+        }
+        Ok(taken.len() + gone)
     }
 }
 
@@ -237,52 +313,27 @@ async fn settle(
 ) -> Result<(), Failure> {
     let Some(first) = taken.first() else { return Ok(()) };
     let links = cache.trust.links()?;
-    let (field, record) = rejection.map(|error| describe(first, error)).unwrap_or_default();
+    let record = rejection.map(|error| first.rejection_record(error)).unwrap_or_default();
     let mut call = queue::call(&links.home().names, &SETTLE);
-    call.number(clock).arg(new_token()).arg(field).arg(record);
-    for Taken { key, slot, stamps, pending, before } in taken {
+    call.number(clock).arg(new_token()).arg(record).number(cache.config().limits.max_backlog);
+    for taken @ Taken { key, slot, stamps, pending, before, .. } in taken {
         let row = if rejection.is_some() { before } else { &draft.slots[*slot].row };
-        call.key(&key.name).arg(stamps).arg(pending.receipt(&key.map, row.clone()));
+        let receipt = pending.receipt(&key.map, row.as_ref(), rejection.is_some());
+        let left_at = taken.left_at().map(|place| place.to_string()).unwrap_or_default();
+        call.key(&key.name).arg(stamps).arg(receipt).arg(left_at);
     }
-    links.home().run(&call).await?;
+    let dropped_record = links.home().run(&call).await?.integer() == Some(1);
     if let Some(error) = rejection {
         counter!("throughline_write_behind_rejections_total").increment(1);
+        counter!("throughline_write_behind_dropped_rejections_total")
+            .increment(dropped_record.into());
         let [.., kept_in] = queue::keys(&links.home().names);
         tracing::error!(
             map = first.key.map.config.key,
             kept_in,
+            dropped_record,
             "Postgres rejected a write: {error}"
         );
     }
     Ok(())
-}
-
-/// A field and a value for the hash of rejected writes. The stamp keeps apart the rejections of a
-/// key, and is the same if this one is settled twice.
-fn describe(Taken { key, pending, stamps, .. }: &Taken, error: &DbError) -> (String, String) {
-    let relation = &key.map.lookup.relation;
-    let cell = |(field, cell): (usize, Option<Bytes>)| {
-        let column = relation.column_of(field);
-        let text = cell.map(|cell| match column.is_bytea() {
-            true => {
-                cell.iter().fold(r"\x".into(), |hex: String, byte| hex + &format!("{byte:02x}"))
-            }
-            false => String::from_utf8_lossy(&cell).into_owned(),
-        });
-        (column.name.clone(), serde_json::Value::from(text))
-    };
-    let mut set: serde_json::Map<_, _> =
-        pending.assignments().into_iter().flatten().map(cell).collect();
-    set.sort_keys();
-    let name = String::from_utf8_lossy(&key.name);
-    let field = format!("{name} {}", stamps[..STAMPS / 2].escape_ascii());
-    let record = serde_json::json!({
-        "key": name,
-        "table": relation.table.sql_name,
-        "delete": pending.deletes(),
-        "set": set,
-        "error": error.to_string(),
-        "at": humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string(),
-    });
-    (field, record.to_string())
 }

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use metrics::{counter, gauge};
 
 use super::delivery::{Delivery, Setback};
+use super::landed;
 use super::queue::{self, Backlog, PAGE, PROXY_NAME};
 use crate::cache::{Cache, Failure};
 use crate::mapping::map::Key;
@@ -124,6 +125,12 @@ impl Drainer {
                     continue;
                 }
                 Err(Setback::Busy) => break,
+                Err(Setback::NoLandedTable) => {
+                    let publication = cache.config().postgres.publication.clone();
+                    let fault = landed::prepare(&cache.control, &publication).await?;
+                    let fault = fault.unwrap_or_else(|| format!("{} was missing", landed::TABLE));
+                    return Err(Failure::new(fault));
+                }
                 Err(Setback::Redis(failure)) => return Err(failure),
                 Err(Setback::Table(error) | Setback::Rows(error)) if error.spoils_connection() => {
                     counter!("throughline_errors_total", "backend" => "postgres").increment(1);
@@ -169,4 +176,5 @@ fn report(backlog: &Backlog) {
     gauge!("throughline_write_behind_backlog_age_seconds").set(backlog.age);
     gauge!("throughline_write_behind_rejected").set(backlog.rejected as f64);
     counter!("throughline_write_behind_rejections_total").increment(0);
+    counter!("throughline_write_behind_dropped_rejections_total").increment(0);
 }

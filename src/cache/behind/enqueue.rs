@@ -9,8 +9,11 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use indexmap::IndexMap;
 
-use super::pending::{Pending, empty_row};
-use super::queue::{self, Backlog, ENQUEUE, PROXY_NAME};
+use super::columns::empty_row;
+use super::connection::{Connection, CurrentConnection};
+use super::fleet::FormatChoice;
+use super::pending::{Pending, Terms};
+use super::queue::{self, Backlog, ENQUEUE, ForWriting, PROXY_NAME};
 use super::sheet::{Sheet, is_blind};
 use crate::batch::Work;
 use crate::cache::links::Links;
@@ -26,6 +29,9 @@ use crate::resp::{Frame, Protocol, Writer};
 /// Another proxy's turn mostly ends within a few round trips, which is finer than a timer.
 const EAGER_ATTEMPTS: usize = 4;
 const RETRY_PAUSE: Duration = Duration::from_millis(1);
+/// A key that is written without pause never leaves the queue. So when an older proxy turns up, a
+/// write waits this long for its key's entry of format 2 to be drained.
+const WAIT_FOR_FORMAT_1: Duration = Duration::from_millis(500);
 
 /// The script's verdicts. Any other means that the writes must be tried again.
 const QUEUED: i64 = 0;
@@ -35,6 +41,7 @@ const FULL: i64 = 2;
 pub struct Job {
     units: Vec<Unit>,
     protocol: Protocol,
+    started: Instant,
     /// The rows of keys that had no entry, each read after its ticket was seen.
     rows: HashMap<Bytes, (Bytes, Result<Option<Row>, Failure>)>,
 }
@@ -52,6 +59,8 @@ pub struct Enqueue {
     pub trust: Arc<Trust>,
     pub backlog: Arc<ArcSwap<Backlog>>,
     pub max_backlog: usize,
+    pub connection: Arc<CurrentConnection>,
+    pub format: FormatChoice,
 }
 
 impl Job {
@@ -64,18 +73,17 @@ impl Cache {
     /// The units name at most `MAX_KEYS` keys.
     pub(super) async fn enqueue(&self, units: Vec<Unit>, protocol: Protocol) -> Vec<u8> {
         let count = units.len();
-        self.try_enqueue(Job { units, protocol, rows: HashMap::default() }).await.unwrap_or_else(
-            |failure| {
-                let mut replies = Vec::new();
-                (0..count).for_each(|_| Writer::new(&mut replies, protocol).error(&failure.0));
-                replies
-            },
-        )
+        let job = Job { units, protocol, started: Instant::now(), rows: HashMap::default() };
+        self.try_enqueue(job).await.unwrap_or_else(|failure| {
+            let mut replies = Vec::new();
+            (0..count).for_each(|_| Writer::new(&mut replies, protocol).error(&failure.0));
+            replies
+        })
     }
 
     async fn try_enqueue(&self, mut job: Job) -> Result<Vec<u8>, Failure> {
         self.trust.links_for(job.keys()).map_err(unwritten)?;
-        let (weight, started) = (job.keys().count(), Instant::now());
+        let (weight, started) = (job.keys().count(), job.started);
         for attempt in 0.. {
             let outcome;
             (job, outcome) = (self.behind.writes.submit(job, weight).await)
@@ -168,7 +176,8 @@ impl Enqueue {
         };
         let places: Vec<Vec<_>> =
             jobs.iter().map(|job| job.keys().map(&mut place_of).collect()).collect();
-        let mut sheet = self.read(&links, keys.into_values().collect()).await?;
+        let connection = self.connection.of(&links);
+        let mut sheet = self.read(&links, &connection, keys.into_values().collect()).await?;
         let mut outcomes: Vec<_> = jobs
             .iter()
             .zip(&places)
@@ -183,7 +192,7 @@ impl Enqueue {
         if used.is_empty() {
             return Ok(outcomes);
         }
-        let verdicts = self.store(&links, &sheet, &used).await;
+        let verdicts = self.store(&links, &connection, &sheet, &used).await;
         for (outcome, places) in ran {
             let nth = places.first().and_then(|place| used.binary_search(place).ok()).unwrap_or(0);
             *outcome = match verdicts.as_ref().map(|all| all.items().get(nth)?.integer()) {
@@ -204,7 +213,12 @@ impl Enqueue {
     }
 
     /// Trusted copies come with the entries, which spares most writes a separate read.
-    async fn read<'a>(&self, links: &Arc<Links>, keys: Vec<&'a Key>) -> Result<Sheet<'a>, Failure> {
+    async fn read<'a>(
+        &self,
+        links: &Arc<Links>,
+        connection: &Connection,
+        keys: Vec<&'a Key>,
+    ) -> Result<Sheet<'a>, Failure> {
         let epoch = self.trust.epoch(Instant::now()).filter(|e| Arc::ptr_eq(&e.links, links));
         let shape =
             |Key { map, .. }: &Key| match &epoch {
@@ -214,9 +228,19 @@ impl Enqueue {
                 _ => b'-',
             };
         let shapes: Vec<_> = keys.iter().copied().map(shape).collect();
-        let wanted = (epoch.as_ref().map_or("", |epoch| &epoch.id), &shapes[..]);
-        let peeked = queue::peek(links, keys.iter().map(|key| &key.name), true, wanted).await?;
-        let mut sheet = Sheet::new(keys.into_iter(), &peeked.found, peeked.now_ms);
+        let writing = ForWriting {
+            epoch: epoch.as_ref().map_or("", |epoch| &epoch.id),
+            shapes: &shapes,
+            seen_clock: &connection.seen_clock(),
+        };
+        // The two share a round trip.
+        let (peeked, format) = tokio::try_join!(
+            queue::peek(links, keys.iter().map(|key| &key.name), true, Some(writing)),
+            self.format.choose(links.home(), connection),
+        )?;
+        connection.note_checked_clock(peeked.clock);
+        let terms = Terms { format, clock: peeked.clock, fence: peeked.fence };
+        let mut sheet = Sheet::new(keys.into_iter(), &peeked.found, peeked.now_ms, terms);
         for (line, copy) in sheet.lines.iter_mut().zip(&peeked.copies) {
             // Redis gives a hash with no copy as an empty one.
             if *copy != Frame::Array(Vec::new())
@@ -232,25 +256,44 @@ impl Enqueue {
     async fn store(
         &self,
         links: &Links,
+        connection: &Connection,
         sheet: &Sheet<'_>,
         places: &[usize],
     ) -> Result<Frame, RedisError> {
         let (mut call, stamp) = (queue::call(&links.home().names, &ENQUEUE), new_token());
         call.arg(&*PROXY_NAME).number(self.max_backlog);
-        for &place in places {
+        // Each new part's id, and the position of its key in the call.
+        let mut issued = Vec::new();
+        for (nth, &place) in places.iter().enumerate() {
             let line = &sheet.lines[place];
+            let new_id = || {
+                let id = connection.numbering.lock().take();
+                issued.push((id.clone(), nth));
+                id
+            };
             call.key(&line.key.name).number(sheet.group_of(place)).arg(&line.seen);
             match line.pending().filter(|_| line.written) {
-                Some(pending) => call.arg(pending.encode(&line.key.map, stamp.as_bytes())),
+                Some(pending) => call.arg(pending.encode(&line.key.map, stamp.as_bytes(), new_id)),
                 None => call.arg(if line.evicted { "-" } else { "" }),
             };
         }
-        links.home().run(&call).await
+        let verdicts = links.home().run(&call).await?;
+        for (id, nth) in issued {
+            if verdicts.items().get(nth).and_then(Frame::integer).is_some_and(|v| v != QUEUED) {
+                connection.numbering.lock().give_back(&id);
+            }
+        }
+        Ok(verdicts)
     }
 }
 
 /// `places` has the line of each of the job's keys.
 fn run_job(sheet: &mut Sheet, job: &Job, places: &[usize]) -> Outcome {
+    if places.iter().any(|&place| sheet.shuts_out_older_proxy(place))
+        && job.started.elapsed() < WAIT_FOR_FORMAT_1
+    {
+        return Outcome::Overtaken;
+    }
     let mut wanted = IndexMap::new();
     for (unit, places) in by_unit(job, places) {
         let needs_rows = !unit.watched.is_empty() || !unit.steps.iter().all(is_blind);

@@ -2,13 +2,25 @@
 //!
 //! `enqueue` runs commands on a `sheet` of `pending` entries and stores them in the `queue`. Reads
 //! see them through the `overlay`. Any proxy may `drain` them, one `delivery` at a time.
+//! An entry of `format2` is made of `part`s, and Postgres notes which have `landed`. While the
+//! `fleet` has an older proxy, entries are of `format1`.
 
+mod columns;
+mod connection;
+mod decimal;
 mod delivery;
 mod drain;
 mod enqueue;
+pub(super) mod fleet;
+mod format1;
+mod format2;
+pub mod landed;
+mod numbering;
 mod overlay;
+mod part;
 mod pending;
 pub mod queue;
+mod rejection;
 mod sheet;
 
 use std::sync::Arc;
@@ -17,6 +29,7 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use tokio::sync::Notify;
 
+use self::connection::CurrentConnection;
 pub(super) use self::drain::Drainer;
 use self::queue::Backlog;
 use super::links::Links;
@@ -38,20 +51,25 @@ pub struct Behind {
     peeks: Batcher<overlay::Peek>,
     /// As last surveyed.
     backlog: Arc<ArcSwap<Backlog>>,
+    connection: Arc<CurrentConnection>,
     drain_wanted: Notify,
 }
 
 impl Behind {
     pub fn new(trust: &Arc<Trust>, config: &Config) -> Self {
         let backlog = Arc::<ArcSwap<Backlog>>::default();
+        let connection = Arc::<CurrentConnection>::default();
         Self {
             writes: Batcher::new(enqueue::Enqueue {
                 trust: trust.clone(),
                 backlog: backlog.clone(),
                 max_backlog: config.limits.max_backlog,
+                connection: connection.clone(),
+                format: fleet::FormatChoice::default(),
             }),
             peeks: Batcher::new(overlay::Peek(trust.clone())),
             backlog,
+            connection,
             drain_wanted: Notify::new(),
         }
     }
@@ -119,6 +137,7 @@ impl Cache {
     async fn survey(&self) -> Result<Arc<Backlog>, Failure> {
         let links = self.trust.links()?;
         let backlog = Arc::new(Backlog::read(&links.home().link, &links.home().names).await?);
+        self.behind.connection.of(&links).note_clock(backlog.clock);
         self.behind.backlog.store(backlog.clone());
         Ok(backlog)
     }
@@ -127,6 +146,14 @@ impl Cache {
 /// Why this Redis cannot hold the queue for these maps, if it cannot.
 pub async fn fault(links: &Links, schema: &Schema) -> Result<Option<String>, RedisError> {
     let needed = schema.routes.iter().any(|route| route.config.mode == Mode::WriteBehind);
+    if needed
+        && let Err(RedisError::Refused(refusal)) = fleet::has_older_proxies(links.home()).await
+    {
+        return Ok(Some(format!(
+            "write-behind needs PUBSUB NUMSUB, to see whether an older proxy is running; grant \
+             the proxy's user +pubsub|numsub. Redis said: {refusal}"
+        )));
+    }
     match Backlog::read(&links.home().link, &links.home().names).await {
         Ok(backlog) if needed => Ok(backlog.hazard),
         Err(error) if needed && queue::is_unknown_format(&error) => Ok(Some(error.to_string())),

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 
-use super::pending::Pending;
+use super::pending::{Pending, STAMP};
 use super::queue;
 use super::sheet::version;
 use crate::batch::Work;
@@ -15,6 +15,7 @@ use crate::cache::trust::Trust;
 use crate::cache::{Cache, Failure, Loaded};
 use crate::mapping::map::Key;
 use crate::postgres::DbError;
+use crate::sabotage;
 
 pub struct Peek(pub Arc<Trust>);
 
@@ -31,13 +32,7 @@ impl Work for Peek {
         let names: Vec<_> = jobs.iter().flat_map(|(names, _)| names).collect();
         let with_tickets = jobs.iter().any(|(_, with_tickets)| *with_tickets);
         let peeked = async {
-            Ok(queue::peek(
-                &*self.0.links()?,
-                names.iter().copied(),
-                with_tickets,
-                Default::default(),
-            )
-            .await?)
+            Ok(queue::peek(&*self.0.links()?, names.iter().copied(), with_tickets, None).await?)
         };
         match peeked.await {
             Ok(queue::Peeked { now_ms, mut found, .. }) => {
@@ -46,6 +41,13 @@ impl Work for Peek {
             Err(failure) => vec![Err(failure); jobs.len()],
         }
     }
+}
+
+/// One look at the queue, and then at the rows that it left open.
+struct Reading {
+    /// For each key, its entry's stamp or its ticket.
+    stamps: Vec<Bytes>,
+    values: Vec<Loaded>,
 }
 
 impl Cache {
@@ -63,6 +65,9 @@ impl Cache {
     }
 
     /// The queue is read first: a write that has left it by then is in Postgres.
+    ///
+    /// Redis and Postgres cannot be read at one instant. So for `atomic`, this reads them in turn
+    /// until one of them is the same before and after a reading of the other.
     async fn load_over_queue(
         &self,
         loader: &Loader,
@@ -70,17 +75,30 @@ impl Cache {
         atomic: bool,
     ) -> Result<Vec<Loaded>, Failure> {
         let started = Instant::now();
-        // For each key that has been loaded, the ticket that it had before, and its row.
-        let mut rows: Vec<Option<(Bytes, Loaded)>> = vec![None; keys.len()];
+        let is_other_mode = |nth: &usize| !keys[*nth].map.writes_behind();
+        let mut earlier: Option<Reading> = None;
         while started.elapsed() < self.database.timeout {
             let (now_ms, found) = self.peek(keys, atomic).await?;
+            let stamps: Vec<_> = found.iter().map(|f| f.slice(..STAMP.min(f.len()))).collect();
+            let stood_still = |earlier: &mut Reading| {
+                (0..keys.len()).all(|nth| is_other_mode(&nth) || earlier.stamps[nth] == stamps[nth])
+                    || !sabotage::holds("behind-one-instant")
+            };
+            if let Some(earlier) = earlier.take_if(stood_still) {
+                return Ok(earlier.values);
+            }
+
             let mut values = Vec::with_capacity(keys.len());
-            for ((key, found), row) in keys.iter().zip(&found).zip(&rows) {
-                let pending =
-                    Pending::in_full(&key.map, found).transpose().map_err(Failure::new)?;
-                let unchanged = row.as_ref().filter(|(ticket, _)| ticket == found);
-                let pending = pending.map(|pending| as_loaded(key, &pending, now_ms));
-                values.push(pending.or_else(|| unchanged.map(|(_, row)| row.clone())));
+            for (nth, (key, found)) in keys.iter().zip(&found).enumerate() {
+                let pending = Pending::in_full(key, found).transpose().map_err(Failure::new)?;
+                values.push(match (pending, &earlier) {
+                    (Some(pending), _) => Some(as_loaded(key, &pending, now_ms)),
+                    // The ticket is still there, so the key has not been written since its load.
+                    (None, Some(earlier)) if earlier.stamps[nth] == stamps[nth] => {
+                        Some(earlier.values[nth].clone()).filter(|_| !is_other_mode(&nth))
+                    }
+                    (None, _) => None,
+                });
             }
             let open: Vec<_> = (0..keys.len()).filter(|&nth| values[nth].is_none()).collect();
             if !open.is_empty() {
@@ -89,21 +107,25 @@ impl Cache {
                     if keys[nth].map.writes_behind() {
                         row.version = version(row.value.as_ref());
                     }
-                    rows[nth] = Some((found[nth].clone(), row.clone()));
                     values[nth] = Some(row);
                 }
             }
-            // Rows join entries only once a later look shows that their keys were left alone.
-            if open.is_empty() || !atomic {
-                return Ok(values.into_iter().flatten().collect());
+            let values: Vec<_> = values.into_iter().flatten().collect();
+            let held_across_peek = |nth: &usize| {
+                let is_same = |earlier: &Reading| is_same_row(&earlier.values[*nth], &values[*nth]);
+                is_other_mode(nth) && earlier.as_ref().is_some_and(is_same)
+            };
+            if !atomic || open.iter().all(held_across_peek) {
+                return Ok(values);
             }
+            earlier = Some(Reading { stamps, values });
         }
         Err(DbError::timed_out().into())
     }
 
     pub(in crate::cache) async fn has_pending_write(&self, key: &Key) -> Result<bool, Failure> {
         let (_, found) = self.peek(std::slice::from_ref(key), false).await?;
-        Ok(found.iter().any(|found| Pending::in_full(&key.map, found).is_some()))
+        Ok(found.iter().any(|found| Pending::in_full(key, found).is_some()))
     }
 
     async fn peek(&self, keys: &[Key], with_tickets: bool) -> Result<(i64, Vec<Bytes>), Failure> {
@@ -119,8 +141,12 @@ impl Cache {
     }
 }
 
+fn is_same_row(before: &Loaded, after: &Loaded) -> bool {
+    before.version == after.version && before.value == after.value
+}
+
 fn as_loaded(key: &Key, pending: &Pending, now_ms: i64) -> Loaded {
-    let row = pending.row.as_ref();
+    let row = pending.row();
     let value = row.and_then(|row| key.map.value(row, now_ms));
     let row_expiry = row.and_then(|row| key.map.row_expiry(row));
     Loaded { version: version(value.as_ref()), value, row_expiry, now_ms }

@@ -1,215 +1,167 @@
-//! A key's entry in the queue: its row as clients must see it, and which parts Postgres lacks.
-//! No I/O.
-//!
-//! An entry holds values, never deltas, so sending it to Postgres twice does no harm. Its writes
-//! are numbered, and each cell remembers the last one that set it. A receipt says up to which write
-//! Postgres has caught up, so a key that is written without pause sends each cell only once.
+//! A key's entry in the queue, in either format: its row as clients must see it, and what
+//! Postgres lacks. No I/O.
 
 use bytes::Bytes;
 
-use crate::mapping::map::{Field, Form, Key, Map, Row};
+use super::part::{NotANumber, Part, PartId};
+use super::{format1, format2};
+use crate::mapping::map::{Key, Map, Row};
 use crate::mapping::shape::{Assignments, RowChange};
-use crate::mapping::table::oid;
-use crate::resp::{Frame, Protocol, ReplyScanner, Writer};
 
 pub const STAMP: usize = 16;
 /// The current stamp, and the first one.
 pub const STAMPS: usize = 2 * STAMP;
 
-#[derive(Clone, Debug, Default)]
-pub struct Pending {
-    /// `None` for a key that is not in the queue yet.
-    first_stamp: Option<Bytes>,
-    /// `None` if the row does not exist.
-    pub row: Option<Row>,
-    writes: i64,
-    /// Postgres has had its say on the writes up to this one.
-    settled: i64,
-    /// The write that deleted the row, or 0 if that is settled.
-    deleted_by: i64,
-    /// For each unsettled field, the write that set it.
-    set_by: Vec<(usize, i64)>,
-    /// Whether it came from a map that lacks some of this one's columns.
-    partial: bool,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    One,
+    Two,
+}
+
+#[derive(Clone, Debug)]
+pub enum Pending {
+    /// Also a row with nothing to send yet.
+    Format1(format1::Entry),
+    Format2(format2::Entry),
+}
+
+/// What a batch of writes must know of the queue as a whole.
+pub struct Terms {
+    /// For keys that are not in format 2 already.
+    pub format: Format,
+    pub clock: i64,
+    /// The clock when a proxy last could not rule out that Redis had gone back in time.
+    pub fence: i64,
+}
+
+/// What one command does to a row.
+pub struct Write {
+    pub change: RowChange,
+    /// An expired row is deleted before it is written, so that nothing of it comes back.
+    pub expired: bool,
+    pub increments: bool,
+}
+
+/// What a delivery must do to a row.
+#[derive(Clone, Default)]
+pub struct Unsent {
+    pub deletes: bool,
+    /// The cells to write after that, or `None` if no row is to be written.
+    pub cells: Option<Assignments>,
 }
 
 impl Pending {
     /// A row with nothing to send yet.
     pub fn of(row: Option<Row>) -> Self {
-        Self { row, ..Self::default() }
+        Self::Format1(format1::Entry::of(row))
     }
 
     /// The entry in what `peek` found, if it is one, for commands to use.
-    pub fn in_full(map: &Map, found: &Bytes) -> Option<Result<Self, String>> {
-        let whole = || Self::decode(map, found).filter(|pending| !pending.partial);
+    pub fn in_full(key: &Key, found: &Bytes) -> Option<Result<Self, String>> {
+        let whole = || Self::decode(key, found).filter(|pending| !pending.is_partial());
         (found.len() > STAMP).then(|| {
             whole().ok_or_else(|| {
                 format!(
                     "ERR this key has a pending write from a proxy whose map '{}' has other \
                      columns; try again once that has reached Postgres",
-                    map.config.key
+                    key.map.config.key
                 )
             })
         })
     }
 
     /// `None` if it is damaged, or sets a column that the map lacks.
-    pub fn decode(map: &Map, entry: &Bytes) -> Option<Self> {
-        let mut rest = entry.slice(STAMPS.min(entry.len())..);
-        let mut pending = Self::read(map, &mut rest)?;
-        pending.first_stamp = Some(entry.slice(STAMP..STAMPS));
-        while !rest.is_empty() {
-            pending.accept(map, Self::read(map, &mut rest)?);
-        }
-        Some(pending)
-    }
-
-    pub fn encode(&self, map: &Map, stamp: &[u8]) -> Vec<u8> {
-        let mut entry = Vec::with_capacity(128);
-        entry.extend_from_slice(stamp);
-        entry.extend_from_slice(self.first_stamp.as_deref().unwrap_or(stamp));
-        self.write(map, &mut entry);
-        entry
-    }
-
-    /// Says that this entry's writes are settled, and left Postgres with `row`.
-    pub fn receipt(&self, map: &Map, row: Option<Row>) -> Vec<u8> {
-        let mut receipt = Vec::with_capacity(96);
-        Self { writes: self.writes, settled: self.writes, ..Self::of(row) }
-            .write(map, &mut receipt);
-        receipt
-    }
-
-    /// An expired row is deleted before it is written, so that nothing of it comes back.
-    pub fn change(&mut self, key: &Key, change: RowChange, expired: bool) {
-        self.writes += 1;
-        if expired || change == RowChange::Delete {
-            (self.row, self.deleted_by) = (None, self.writes);
-            self.set_by.clear();
-        }
-        if let RowChange::Assign(cells) = change {
-            let row = self.row.get_or_insert_with(|| new_row(key));
-            for (field, cell) in cells {
-                row[field] = cell;
-                self.set_by.retain(|set| set.0 != field);
-                self.set_by.push((field, self.writes));
-            }
+    pub fn decode(key: &Key, entry: &Bytes) -> Option<Self> {
+        match entry.get(STAMPS)? {
+            b'*' => format1::Entry::decode(&key.map, entry).map(Self::Format1),
+            _ => format2::Entry::decode(key, entry).map(Self::Format2),
         }
     }
 
-    pub fn deletes(&self) -> bool {
-        self.deleted_by > 0
-    }
-
-    /// The cells that Postgres lacks, or `None` if no row is to be written.
-    pub fn assignments(&self) -> Option<Assignments> {
-        let row = self.row.as_ref().filter(|_| self.writes > self.settled)?;
-        Some(self.set_by.iter().map(|&(field, _)| (field, row[field].clone())).collect())
-    }
-
-    /// Takes what the receipt covers from Postgres's row, and keeps what is newer.
-    fn accept(&mut self, map: &Map, receipt: Self) {
-        if receipt.settled <= self.settled {
-            return;
-        }
-        self.settled = receipt.settled;
-        if self.deleted_by > self.settled {
-            return;
-        }
-        (self.deleted_by, self.partial) = (0, receipt.partial);
-        self.set_by.retain(|set| set.1 > receipt.settled);
-        let newer = self.assignments();
-        self.row = receipt.row;
-        if let Some(cells) = newer {
-            let row = self.row.get_or_insert_with(|| empty_row(map));
-            cells.into_iter().for_each(|(field, cell)| row[field] = cell);
+    pub fn encode(&self, map: &Map, stamp: &[u8], new_id: impl FnMut() -> PartId) -> Vec<u8> {
+        match self {
+            Self::Format1(entry) => entry.encode(map, stamp),
+            Self::Format2(entry) => entry.encode(map, stamp, new_id),
         }
     }
 
-    fn write(&self, map: &Map, out: &mut Vec<u8>) {
-        let relation = &map.lookup.relation;
-        let fields = if self.row.is_some() { stored_fields(map) } else { Vec::new() };
-        let mut out = Writer::new(out, Protocol::Resp2);
-        out.array(4 + 4 * fields.len());
-        for number in [self.writes, self.settled, self.deleted_by, self.row.is_some().into()] {
-            out.integer(number);
-        }
-        for field in fields {
-            out.bulk(relation.column_of(field).name.as_bytes());
-            out.simple(form_name(relation.fields[field].form));
-            out.integer(self.set_by.iter().find(|set| set.0 == field).map_or(0, |set| set.1));
-            match self.row.as_ref().and_then(|row| row[field].as_ref()) {
-                Some(cell) => out.bulk(cell),
-                None => out.nil(),
-            }
+    /// `None` if the row does not exist.
+    pub fn row(&self) -> Option<&Row> {
+        match self {
+            Self::Format1(entry) => entry.row.as_ref(),
+            Self::Format2(entry) => entry.row.as_ref(),
         }
     }
 
-    fn read(map: &Map, rest: &mut Bytes) -> Option<Self> {
-        let length = ReplyScanner::default().scan(rest).ok()??;
-        let record = Frame::parse(&rest.split_to(length)).ok()?;
-        let ([writes, settled, deleted_by, exists], cells) = record.items().split_first_chunk()?;
-        let (relation, mut missing) = (&map.lookup.relation, stored_fields(map));
-        let (mut row, mut set_by) = (empty_row(map), Vec::new());
-        for [column, form, write, cell] in cells.as_chunks().0 {
-            let is_named = |&field: &usize| {
-                column.text() == Some(&relation.column_of(field).name)
-                    && form.text() == Some(form_name(relation.fields[field].form))
-            };
-            match (missing.iter().position(is_named), write.integer()?) {
-                (None, 0) => {}
-                (place, write) => {
-                    let field = missing.swap_remove(place?);
-                    row[field] = cell.bytes().cloned();
-                    set_by.extend((write > 0).then_some((field, write)));
+    pub fn is_full(&self) -> bool {
+        matches!(self, Self::Format2(entry) if entry.is_full())
+    }
+
+    fn is_partial(&self) -> bool {
+        match self {
+            Self::Format1(entry) => entry.partial,
+            Self::Format2(entry) => entry.partial,
+        }
+    }
+
+    pub fn write(&mut self, key: &Key, write: Write, terms: &Terms) {
+        if let (Self::Format1(entry), Format::Two) = (&mut *self, terms.format) {
+            let unsent = entry.unsent();
+            *self = Self::Format2(format2::Entry::new(entry.row.take(), unsent, terms));
+        }
+        match self {
+            Self::Format1(entry) => entry.change(key, write.change, write.expired),
+            Self::Format2(entry) => {
+                if write.expired {
+                    entry.change(key, RowChange::Delete, false, terms);
                 }
+                entry.change(key, write.change, write.increments, terms);
             }
         }
-        let exists = exists.integer()? == 1;
-        Some(Self {
-            first_stamp: None,
-            row: exists.then_some(row),
-            writes: writes.integer()?,
-            settled: settled.integer()?,
-            deleted_by: deleted_by.integer()?,
-            set_by,
-            partial: exists && !missing.is_empty(),
-        })
+    }
+
+    /// The parts that a delivery settles, and the one that it leaves. Format 1 has none.
+    pub fn split_for_delivery(&self) -> (&[Part], Option<&Part>) {
+        match self {
+            Self::Format1(_) => (&[], None),
+            Self::Format2(entry) => entry.split_for_delivery(),
+        }
+    }
+
+    /// Says that a delivery has settled this entry, and left Postgres with `row`.
+    pub fn receipt(&self, map: &Map, row: Option<&Row>, rejected: bool) -> Vec<u8> {
+        match self {
+            Self::Format1(entry) => entry.receipt(map, row.cloned()),
+            Self::Format2(entry) => entry.receipt(map, row, rejected),
+        }
     }
 }
 
-fn stored_fields(map: &Map) -> Vec<usize> {
-    let mut fields = map.value_fields();
-    fields.extend(map.expires_at);
-    fields
-}
-
-fn form_name(form: Form) -> &'static str {
-    match form {
-        Form::Text => "text",
-        Form::Json => "json",
-        Form::UnixMillis => "ms",
-    }
-}
-
-pub fn empty_row(map: &Map) -> Row {
-    vec![None; map.lookup.relation.fields.len()]
-}
-
-/// Of a row that has yet to be inserted, only the key is known.
-fn new_row(key: &Key) -> Row {
-    let (lookup, values) = (&key.map.lookup, key.column_values());
-    let cell = |field: &Field| {
-        let value = &values[lookup.key_columns.iter().position(|&c| c == field.column)?];
-        let column = &lookup.relation.table.columns[field.column];
-        let json = match field.form {
-            Form::Json if column.base_oid == oid::BOOL => value.starts_with(b"t").to_string(),
-            Form::Json if column.integer_max().is_none() => {
-                serde_json::Value::from(String::from_utf8_lossy(value)).to_string()
+impl Unsent {
+    /// What the parts make of the row as Postgres has it now. The error says why they cannot be made.
+    pub fn of_parts(key: &Key, parts: &[Part], mut row: Option<Row>) -> Result<Self, String> {
+        let (mut deletes, mut fields) = (false, Vec::new());
+        for mut part in parts.iter().cloned() {
+            part.apply(key, &mut row).map_err(|NotANumber(field)| {
+                let column = &key.map.lookup.relation.column_of(field).name;
+                format!("column \"{column}\" no longer holds a number to add to")
+            })?;
+            // The row may still be there, so the writes must not vanish without a record.
+            if row.is_none() && !part.deletes && key.map.lookup.filter.is_some() {
+                return Err("the row is gone, or no longer matches the map's `where`".into());
             }
-            _ => return Some(value.clone()),
-        };
-        Some(json.into())
-    };
-    lookup.relation.fields.iter().map(cell).collect()
+            deletes |= part.deletes;
+            if part.deletes {
+                fields.clear();
+            }
+            if row.is_some() {
+                fields.extend(part.cells.iter().map(|cell| cell.0));
+            }
+        }
+        fields.sort_unstable();
+        fields.dedup();
+        let cells =
+            row.map(|row| fields.iter().map(|&field| (field, row[field].clone())).collect());
+        Ok(Self { deletes, cells })
+    }
 }

@@ -48,33 +48,47 @@ pub fn sparing(names: &Names, database: Option<u32>, command: Args) -> Command {
 /// What the queue holds for some keys at one instant.
 pub struct Peeked {
     pub now_ms: i64,
+    pub clock: i64,
+    pub fence: i64,
     /// For each key its entry, or else its ticket.
     pub found: Vec<Bytes>,
     /// For each key with no entry, its copy, if that was asked for and exists.
     pub copies: Vec<Frame>,
 }
 
-/// `shapes` asks for copies, as peek.lua describes.
+/// What a writer adds to a `peek`, as peek.lua describes.
+pub struct ForWriting<'a> {
+    pub epoch: &'a str,
+    pub shapes: &'a [u8],
+    pub seen_clock: &'a str,
+}
+
 pub async fn peek(
     links: &Links,
     names: impl ExactSizeIterator<Item = &Bytes>,
     with_tickets: bool,
-    (epoch, shapes): (&str, &[u8]),
+    writing: Option<ForWriting<'_>>,
 ) -> Result<Peeked, RedisError> {
     let (count, mut call) = (names.len(), call(&links.home().names, &PEEK));
-    call.arg(if with_tickets { new_token() } else { String::new() }).arg(epoch).arg(shapes);
+    let ForWriting { epoch, shapes, seen_clock } =
+        writing.unwrap_or(ForWriting { epoch: "", shapes: &[], seen_clock: "0" });
+    call.arg(if with_tickets { new_token() } else { String::new() });
+    call.arg(epoch).arg(shapes).arg(seen_clock);
     names.for_each(|name| _ = call.key(name));
     match links.home().run(&call).await?.items() {
-        [Frame::Integer(now_ms), Frame::Array(found), copies] if found.len() == count => {
-            Ok(Peeked {
-                now_ms: *now_ms,
-                found: found
-                    .iter()
-                    .map(|frame| frame.bytes().cloned().unwrap_or_default())
-                    .collect(),
-                copies: copies.items().to_vec(),
-            })
-        }
+        [
+            Frame::Integer(now_ms),
+            Frame::Integer(clock),
+            Frame::Integer(fence),
+            Frame::Array(found),
+            copies,
+        ] if found.len() == count => Ok(Peeked {
+            now_ms: *now_ms,
+            clock: *clock,
+            fence: *fence,
+            found: found.iter().map(|frame| frame.bytes().cloned().unwrap_or_default()).collect(),
+            copies: copies.items().to_vec(),
+        }),
         _ => Err(RedisError::unavailable("an odd reply to the peek script")),
     }
 }

@@ -4,7 +4,7 @@ use std::hash::BuildHasher;
 
 use bytes::Bytes;
 
-use super::pending::{Pending, STAMP};
+use super::pending::{Format, Pending, STAMP, Terms, Write};
 use crate::mapping::map::{Form, Key, Layout, Map, Row};
 use crate::mapping::ops::Value;
 use crate::mapping::shape::RowChange;
@@ -14,6 +14,7 @@ use crate::resp::{Protocol, Writer};
 pub struct Sheet<'a> {
     pub lines: Vec<Line<'a>>,
     now_ms: i64,
+    terms: Terms,
 }
 
 pub struct Line<'a> {
@@ -34,7 +35,7 @@ impl Line<'_> {
     }
 
     fn row(&self) -> Option<&Row> {
-        self.pending()?.row.as_ref()
+        self.pending()?.row()
     }
 
     fn value(&self, now_ms: i64) -> Option<Value> {
@@ -44,16 +45,27 @@ impl Line<'_> {
 
 impl<'a> Sheet<'a> {
     /// `found` is what `peek` returned for the keys.
-    pub fn new(keys: impl Iterator<Item = &'a Key>, found: &[Bytes], now_ms: i64) -> Self {
+    pub fn new(
+        keys: impl Iterator<Item = &'a Key>,
+        found: &[Bytes],
+        now_ms: i64,
+        terms: Terms,
+    ) -> Self {
         let line = |(partner, (key, found)): (usize, (&'a Key, &Bytes))| Line {
             key,
             seen: found.slice(..STAMP.min(found.len())),
-            state: Pending::in_full(&key.map, found),
+            state: Pending::in_full(key, found),
             written: false,
             evicted: false,
             partner,
         };
-        Self { lines: keys.zip(found).enumerate().map(line).collect(), now_ms }
+        Self { lines: keys.zip(found).enumerate().map(line).collect(), now_ms, terms }
+    }
+
+    /// Whether the line's entry keeps an older proxy, which is running, from using the queue.
+    pub fn shuts_out_older_proxy(&self, place: usize) -> bool {
+        self.terms.format == Format::One
+            && matches!(self.lines[place].pending(), Some(Pending::Format2(_)))
     }
 
     /// Lines that one client has used together are queued together or not at all.
@@ -124,15 +136,21 @@ impl<'a> Sheet<'a> {
             if let Some(RowChange::Assign(cells)) = &effect.row {
                 cells.iter().try_for_each(|(field, cell)| check_integer(map, *field, cell))?;
             }
+            if effect.row.is_some() && line.pending().is_some_and(Pending::is_full) {
+                return Err("ERR this key has too many writes that wait for Postgres; try again \
+                            once they have landed"
+                    .into());
+            }
             effects.push((places[*nth], effect, expired));
         }
         for (place, effect, expired) in effects {
             let line = &mut self.lines[place];
             line.evicted |= effect.copy_life.is_some();
             if let Some(change) = effect.row
-                && let Ok(pending) = line.state.get_or_insert_with(|| Ok(Pending::default()))
+                && let Ok(pending) = line.state.get_or_insert_with(|| Ok(Pending::of(None)))
             {
-                pending.change(line.key, change, expired);
+                let write = Write { change, expired, increments: is_increment(step) };
+                pending.write(line.key, write, &self.terms);
                 line.written = true;
             }
         }
@@ -147,6 +165,13 @@ pub fn is_blind(step: &Step) -> bool {
     let is_one_cell =
         |map: &Map| matches!(map.layout, Layout::String(_)) && map.expires_at.is_none();
     replaces && step.keys.iter().all(|key| is_one_cell(&key.map))
+}
+
+fn is_increment(step: &Step) -> bool {
+    matches!(
+        step.op.name,
+        "incr" | "decr" | "incrby" | "decrby" | "incrbyfloat" | "hincrby" | "hincrbyfloat"
+    )
 }
 
 /// What WATCH compares. A row's own version will not do, since draining changes it.

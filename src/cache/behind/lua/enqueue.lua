@@ -31,15 +31,16 @@ for i = 1, #keys do
   local group, entry, turn = ARGV[3 * i + 2], entries[i], turns[i]
   if turn and sub(turn, 1, 16) ~= me and tonumber(sub(turn, 17)) > now then
     verdict_of[group] = STAND_BACK
-  elseif (entry and sub(entry, 1, 16) or tickets[i]) ~= ARGV[3 * i + 3] then
+  elseif (entry and sub(entry, 1, 16) or tickets[i]) ~= ARGV[3 * i + 3] and holds('behind-enqueue-cas') then
     verdict_of[group] = verdict_of[group] or CHANGED
   elseif not entry and #ARGV[3 * i + 4] > 1 then
     growth_of[group] = (growth_of[group] or 0) + 1
   end
 end
 
-local room = ARGV[4] - call('HLEN', PENDING) - call('HLEN', REJECTED)
+local room = ARGV[4] - call('HLEN', PENDING)
 local guards, verdicts, written, places, fresh = read_guards(), {}, {}, {}, {}
+local more_in_format_2 = 0
 clock = math.max(clock, now_us)
 for i, key in ipairs(keys) do
   local group, entry = ARGV[3 * i + 2], ARGV[3 * i + 4]
@@ -54,6 +55,7 @@ for i, key in ipairs(keys) do
     if entry ~= '-' then
       local count = #written
       written[count + 1], written[count + 2] = key, entry
+      more_in_format_2 = more_in_format_2 + count_format_2(entry) - count_format_2(entries[i])
       if not entries[i] then
         count, clock = #fresh, clock + 1
         fresh[count + 1], places[2 * count + 1], places[2 * count + 2] = key, clock, key
@@ -68,8 +70,11 @@ if #fresh > 0 then
   call('HDEL', TICKETS, unpack(fresh))
 end
 if #written > 0 then
-  call('HSET', STATE, 'format', FORMAT, 'clock', clock + 1)
+  call('HSET', STATE, 'clock', clock + 1)
   call('HSET', PENDING, unpack(written))
+  if more_in_format_2 ~= 0 or not format then
+    note_format(more_in_format_2)
+  end
 end
 
 local taken, given_up = {}, {}

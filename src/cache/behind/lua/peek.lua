@@ -1,10 +1,13 @@
 -- Reads pending entries. A key with none gets a ticket, which the next write to it takes away. So
 -- a ticket that is still there shows that no write has been queued and drained meanwhile.
 --
--- Arguments: a new ticket, or '' if none are wanted; an epoch; and a letter for each key whose copy
--- may stand in for a missing entry: s for a string, h for a hash, and any other for none.
--- Returns the time, for each key its entry, its ticket or '', and for each key that copy or nil.
+-- Arguments: a new ticket, or '' if none are wanted; an epoch; a letter for each key whose copy may
+-- stand in for a missing entry: s for a string, h for a hash, and any other for none; and the clock
+-- as the proxy last saw it.
+-- Returns the time, the clock, the fence, for each key its entry, its ticket or '', and for each key
+-- that copy or nil.
 
+fence_if_restored(ARGV[6])
 local found, ticket, issued = read_entries(), ARGV[3], {}
 local tickets = ticket ~= '' and call('HMGET', TICKETS, unpack(keys)) or {}
 local copies, shapes = {}, ARGV[4] ~= '' and in_epoch(ARGV[4]) and ARGV[5] or ''
@@ -20,4 +23,4 @@ end
 if #issued > 0 then
   add_tickets(issued)
 end
-return { now, found, copies }
+return { now, clock, fence, found, copies }

@@ -1,30 +1,64 @@
--- Removes entries that Postgres has committed or rejected. One that has been written to since it
--- was taken stays, goes to the back of the queue, and gets a receipt for the part that is done.
+-- Removes entries that Postgres has committed or rejected. One with writes that were not delivered
+-- stays, moves back in the queue, and gets a receipt for what is done.
 --
--- Arguments: the clock when they were taken, a new stamp, and for one rejected entry a field and a
--- value for REJECTED, or else two ''. Then for each key its two stamps as taken, and a receipt.
+-- Arguments: the clock when they were taken, a new stamp, the record of one rejected entry or '',
+-- and how many records may be kept. Then for each key its two stamps as taken, a receipt, and the
+-- place of a part that was left out or ''.
+-- Returns 1 if a record had to be dropped.
 
-local entries, done, kept, places = read_entries(), {}, {}, {}
+-- So that one row which keeps failing leaves room for the records of others.
+local RECORDS_PER_KEY = 100
+
+-- Returns whether every record is still there.
+local function keep_record(key, record, limit)
+  local fields, id = {}, string.match(record, '^[^,]*,')
+  for n = 1, RECORDS_PER_KEY do
+    fields[n] = key .. ' ' .. n
+  end
+  local records, free = call('HMGET', REJECTED, unpack(fields)), nil
+  for n = RECORDS_PER_KEY, 1, -1 do
+    if not records[n] then
+      free = fields[n]
+    elseif sub(records[n], 1, #id) == id then
+      return true
+    end
+  end
+  if not free then
+    call('HSET', REJECTED, fields[RECORDS_PER_KEY], record)
+    return false
+  elseif call('HLEN', REJECTED) >= limit then
+    return false
+  end
+  call('HSET', REJECTED, free, record)
+  return true
+end
+
+local entries, done, done_in_format_2, kept, places = read_entries(), {}, 0, {}, {}
 for i, key in ipairs(keys) do
-  local entry, taken = entries[i], ARGV[2 * i + 5]
-  if entry and sub(entry, 1, 32) == taken then
+  local entry, taken, receipt, left_at = entries[i], unpack(ARGV, 3 * i + 4, 3 * i + 6)
+  if entry and (sub(entry, 1, 32) == taken and left_at == '' or not holds('behind-settle-cas')) then
     done[#done + 1] = key
+    done_in_format_2 = done_in_format_2 + count_format_2(entry)
   elseif entry and sub(entry, 17, 32) == sub(taken, 17) then
-    local count = #kept
-    kept[count + 1], kept[count + 2] = key, ARGV[4] .. sub(entry, 17) .. ARGV[2 * i + 6]
-    places[count + 1], places[count + 2] = ARGV[3] + 1, key
+    local last, count = last_part(entry) == WAITING and OPEN or last_part(entry), #kept
+    kept[count + 1] = key
+    kept[count + 2] = ARGV[4] .. sub(entry, 17, 32) .. last .. sub(entry, 34) .. receipt
+    places[count + 1], places[count + 2] = left_at ~= '' and left_at or ARGV[3] + 1, key
   end
 end
+local dropped_record = false
 if ARGV[5] ~= '' then
-  call('HSET', REJECTED, ARGV[5], ARGV[6])
+  dropped_record = not keep_record(keys[1], ARGV[5], tonumber(ARGV[6]))
   drop(keys[1], read_guards()[1])
   apply()
 end
 if #done > 0 then
   call('HDEL', PENDING, unpack(done))
   call('ZREM', ORDER, unpack(done))
+  note_format(-done_in_format_2)
 end
 if #kept > 0 then
   call('HSET', PENDING, unpack(kept))
   call('ZADD', ORDER, 'GT', unpack(places))
 end
+return dropped_record and 1 or 0
