@@ -7,6 +7,7 @@ use futures_util::future::{join_all, select_all};
 use smallvec::SmallVec;
 
 use super::barrier::Barrier;
+use super::behind::fleet::format_2_channel;
 use super::scripts::Names;
 use super::shards::{Shard, Shards};
 use crate::redis::{Endpoint, Link, Login, RedisError};
@@ -140,8 +141,8 @@ async fn subscribe(
     let login = Login { protocol: Protocol::Resp3, ..endpoint.own_login.clone() };
     let connection = endpoint.connect_to(node.as_deref(), &login).await?;
     let subscriber = Link::spawn(connection, endpoint.timeout, Some(Box::new(on_push)));
-    // SUBSCRIBE is answered by a push, so the one reply here is the PING's, or a refusal.
-    let subscribe = crate::resp::command(&["SUBSCRIBE", &names.channel]);
+    // SUBSCRIBE is answered by pushes, so the one reply here is the PING's, or a refusal.
+    let subscribe = crate::resp::command(&["SUBSCRIBE", &names.channel, &format_2_channel(names)]);
     subscriber
         .exchange(&[subscribe, crate::resp::command(&["PING", &names.prefix])].concat())
         .await?;

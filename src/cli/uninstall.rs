@@ -7,6 +7,7 @@ use anyhow::{Context, ensure};
 
 use super::ConfigFile;
 use crate::cache::Cache;
+use crate::cache::behind::landed::{self, Removal};
 use crate::cache::behind::queue::{self, Backlog};
 use crate::cache::key_scan::KeyScan;
 use crate::cache::record::Record;
@@ -65,6 +66,17 @@ async fn uninstall(cache: Arc<Cache>) -> anyhow::Result<()> {
         println!("Left {rejected} writes that Postgres rejected in the Redis hash {kept}.");
     }
     println!("Removed {deleted} cached keys and the proxy's records from Redis.");
+    match landed::remove(&cache.control, &cache.names).await {
+        Ok(Removal::WasMissing) => {}
+        Ok(Removal::StillInUse) => {
+            println!("Left the table {}, which another fleet uses.", landed::TABLE)
+        }
+        Ok(Removal::Dropped) => println!("Removed the table {} from Postgres.", landed::TABLE),
+        Err(error) => eprintln!(
+            "warning: {error}. Unless another fleet uses it, run as its owner: {}",
+            landed::sql_to_drop()
+        ),
+    }
 
     let name = cache.config().postgres.publication.clone();
     let dropped = publication::remove(&cache.control, &name).await;

@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{Shared, status};
 use crate::cache::Cache;
+use crate::cache::behind::landed;
 use crate::cache::links::Links;
 use crate::config::{ConfigError, Source};
 use crate::follower::prepare_to_follow;
@@ -62,7 +63,11 @@ async fn check_postgres(cache: &Cache) -> Result<Vec<String>, DbError> {
     if cache.config().maps.is_empty() {
         return Ok(Vec::new());
     }
-    let faults: Vec<_> = cache.rebind().await?.faults().map(str::to_owned).collect();
+    let mut faults: Vec<_> = cache.rebind().await?.faults().map(str::to_owned).collect();
+    if faults.is_empty() && cache.writes_behind() {
+        let publication = cache.config().postgres.publication.clone();
+        faults.extend(landed::prepare(&cache.control, &publication).await?);
+    }
     if !faults.is_empty() || cache.config().changes.source == Source::ProxyOnly {
         return Ok(faults);
     }

@@ -92,7 +92,8 @@ pub struct Kind {
 impl Kind {
     pub fn new(key: &Key, need: Need, from_standby: bool) -> Self {
         // A pending write that this proxy cannot decode must fail only the readers of its key.
-        let map = (need == Need::Shared && !key.map.writes_behind()).then_some(key.map.fingerprint);
+        let is_queued = key.map.writes_behind() && sabotage::holds("behind-unshared-load");
+        let map = (need == Need::Shared && !is_queued).then_some(key.map.fingerprint);
         Self { map, atomic: need.is_atomic(), from_standby }
     }
 }

@@ -2,6 +2,7 @@
 
 use super::Report;
 use crate::cache::Cache;
+use crate::cache::behind::landed;
 use crate::config::Source;
 use crate::follower::Opening;
 use crate::mapping::schema::Schema;
@@ -26,6 +27,11 @@ pub async fn check(cache: &Cache, report: &mut Report) -> Result<(), DbError> {
     }
     let schema = cache.rebind().await?;
     check_maps(&schema, report);
+    if cache.writes_behind() {
+        let publication = cache.config().postgres.publication.clone();
+        let fault = landed::rehearse(&cache.control, &publication).await?;
+        report.expect("write-behind's own table exists, or the role may create it", fault);
+    }
     match cache.config().changes.source {
         _ if schema.routes.is_empty() => report.warn("there is no [[map]], so nothing is cached"),
         Source::ProxyOnly => report.warn(
