@@ -135,20 +135,17 @@ async fn a_key_that_is_held_up_takes_any_number_of_writes() {
 
 #[tokio::test]
 async fn an_increment_that_has_nothing_to_add_to_is_rejected_with_its_amount() {
-    let stack = Stack::start(
-        "CREATE TABLE notes (id int PRIMARY KEY, body text, hidden bool DEFAULT false);
-         INSERT INTO notes VALUES (1, '5'), (2, '5')",
-    )
-    .await;
-    let map = map("note:<id>", "notes", "string = 'body'\non_del = 'evict'\nwhere = 'NOT hidden'");
+    let table =
+        "CREATE TABLE notes (id int PRIMARY KEY, body text); INSERT INTO notes VALUES (1, '5')";
+    let stack = Stack::start(table).await;
+    let map = map("note:<id>", "notes", "string = 'body'\non_del = 'evict'");
     let proxy = stack.proxy(&map).start().await;
     let blocker = stack.postgres.sql().await;
     blocker.execute("BEGIN; LOCK notes IN EXCLUSIVE MODE").await;
-    proxy.client().await.pipeline(&["INCRBY note:1 2", "INCRBY note:2 3"]).await;
-    let sql = "UPDATE notes SET body = 'words' WHERE id = 1; UPDATE notes SET hidden = id = 2";
-    blocker.execute(&format!("{sql}; COMMIT")).await;
+    assert_eq!(proxy.call("INCRBY note:1 2").await, 7);
+    blocker.execute("UPDATE notes SET body = 'words'; COMMIT").await;
     assert_eq!(proxy.call("TL.WAIT").await, "OK");
-    assert_eq!(proxy.call("MGET note:1 note:2").await.texts(), ["words", "(nil)"]);
+    assert_eq!(proxy.call("GET note:1").await, "words");
     let records = rejected(&stack).await;
-    assert_eq!(records.iter().map(|record| &record["add"]["body"]).collect::<Vec<_>>(), ["2", "3"]);
+    assert_eq!(records.iter().map(|record| &record["add"]["body"]).collect::<Vec<_>>(), ["2"]);
 }

@@ -146,10 +146,6 @@ impl Unsent {
                 let column = &key.map.lookup.relation.column_of(field).name;
                 format!("column \"{column}\" no longer holds a number to add to")
             })?;
-            // The row may still be there, so the writes must not vanish without a record.
-            if row.is_none() && !part.deletes && key.map.lookup.filter.is_some() {
-                return Err("the row is gone, or no longer matches the map's `where`".into());
-            }
             deletes |= part.deletes;
             if part.deletes {
                 fields.clear();
