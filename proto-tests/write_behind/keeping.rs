@@ -1,7 +1,9 @@
 //! Nothing that empties the cache empties the queue.
 
 use super::{MAPS, PENDING, block_draining, visits};
-use crate::harness::{Port, Postgres, ProxyConfig, Redis, Reply, Stack, USERS, eventually};
+use crate::harness::{
+    Port, Postgres, ProxyConfig, Redis, Reply, Stack, USER_MAPS, USERS, eventually,
+};
 
 #[tokio::test]
 async fn flushes_swaps_evictions_and_purges_keep_pending_writes() {
@@ -38,6 +40,21 @@ async fn flushes_swaps_evictions_and_purges_keep_pending_writes() {
     drop(blocker);
     assert_eq!(proxy.call("TL.WAIT").await, "OK");
     assert_eq!(visits(&stack, 1).await, "8");
+}
+
+#[tokio::test]
+async fn a_flush_through_a_proxy_with_no_write_behind_map_keeps_pending_writes() {
+    let stack = Stack::start(USERS).await;
+    let earlier = stack.proxy(USER_MAPS).start().await;
+    let visits_map = MAPS.split("\n\n").next().unwrap();
+    let later = stack.proxy(&format!("{USER_MAPS}{visits_map}")).start_untrusted().await;
+    later.wait_for_info("redis", "up").await;
+    let blocker = block_draining(&stack).await;
+    assert_eq!(later.call("INCR visits:1").await, 1);
+    assert_eq!(earlier.call("FLUSHALL").await, "OK");
+    drop(blocker);
+    assert_eq!(later.call("TL.WAIT").await, "OK");
+    assert_eq!(visits(&stack, 1).await, "1");
 }
 
 #[tokio::test]

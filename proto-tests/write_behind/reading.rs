@@ -57,6 +57,37 @@ async fn mget_does_not_join_an_old_queued_write_to_a_later_row() {
     assert_eq!(client.read().await.texts(), ["new", "2"]);
 }
 
+// Fails without: behind-reload
+#[tokio::test]
+async fn a_multi_does_not_join_an_old_row_to_a_later_queued_write() {
+    let scene = Scene::start().await;
+    let loaded = scene.postgres.hold(Direction::ToClient, "old");
+    let mut client = scene.reader.client().await;
+    client.pipeline(&["MULTI", "GET title:918273645", "INCR visits:1"]).await;
+    client.send("EXEC").await;
+    loaded.reached().await;
+    let writes = ["SET title:918273645 new", "DEL title:918273645", "INCR visits:1"];
+    scene.writer.client().await.pipeline(&writes).await;
+    loaded.release();
+    assert_eq!(client.read().await.texts(), ["new", "3"]);
+}
+
+#[tokio::test]
+async fn mget_of_more_keys_than_one_script_takes_shows_an_mset_whole() {
+    let scene = Scene::start().await;
+    let (mut writer, keys) = (scene.writer.client().await, 1001..=4001);
+    let writes: Vec<_> = keys.clone().map(|id| format!("SET visits:{id} 1")).collect();
+    writer.pipeline(&writes).await;
+    let last_key = scene.redis.hold(Direction::ToServer, "visits:4001");
+    let keys: String = keys.map(|id| format!(" visits:{id}")).collect();
+    let mut client = scene.reader.send(&format!("MGET{keys}")).await;
+    last_key.reached().await;
+    assert_eq!(writer.call("MSET visits:1001 2 visits:4001 2").await, "OK");
+    last_key.release();
+    let values = client.read().await.texts();
+    assert_eq!(values.first(), values.last());
+}
+
 #[tokio::test]
 async fn mget_answers_while_the_queued_key_changes_at_every_look() {
     let scene = Scene::start().await;
@@ -65,7 +96,7 @@ async fn mget_answers_while_the_queued_key_changes_at_every_look() {
     for _ in 0..2 {
         loading.reached().await;
         scene.writer.call("INCR visits:1").await;
-        let looking = scene.redis.hold_script("peek");
+        let looking = scene.redis.hold_script("look");
         loading.release();
         tokio::select! {
             reply = client.read() => return assert_eq!(reply.texts(), ["old", "2"]),

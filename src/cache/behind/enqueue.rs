@@ -1,7 +1,7 @@
 //! Queues writes: reads the keys' entries, runs the commands on them, and stores the results
 //! unless another proxy was quicker. The writes of all clients share those two calls.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
@@ -13,8 +13,8 @@ use super::columns::empty_row;
 use super::connection::{Connection, CurrentConnection};
 use super::fleet::FormatChoice;
 use super::pending::{Pending, Terms};
-use super::queue::{self, Backlog, ENQUEUE, ForWriting, PROXY_NAME};
-use super::sheet::{Sheet, is_blind};
+use super::queue::{self, Backlog, ENQUEUE, PROXY_NAME};
+use super::sheet::{Line, Sheet, is_blind};
 use crate::batch::Work;
 use crate::cache::links::Links;
 use crate::cache::scripts::{MAX_KEYS, new_token};
@@ -25,6 +25,7 @@ use crate::mapping::ops::Value;
 use crate::mapping::unit::{Reach, Unit};
 use crate::redis::RedisError;
 use crate::resp::{Frame, Protocol, Writer};
+use crate::sabotage;
 
 /// Another proxy's turn mostly ends within a few round trips, which is finer than a timer.
 const EAGER_ATTEMPTS: usize = 4;
@@ -56,6 +57,7 @@ pub enum Outcome {
 }
 
 pub struct Enqueue {
+    pub cache: Weak<Cache>,
     pub trust: Arc<Trust>,
     pub backlog: Arc<ArcSwap<Backlog>>,
     pub max_backlog: usize,
@@ -178,6 +180,7 @@ impl Enqueue {
             jobs.iter().map(|job| job.keys().map(&mut place_of).collect()).collect();
         let connection = self.connection.of(&links);
         let mut sheet = self.read(&links, &connection, keys.into_values().collect()).await?;
+        self.reload_other_modes(&mut sheet, jobs).await;
         let mut outcomes: Vec<_> = jobs
             .iter()
             .zip(&places)
@@ -228,14 +231,11 @@ impl Enqueue {
                 _ => b'-',
             };
         let shapes: Vec<_> = keys.iter().copied().map(shape).collect();
-        let writing = ForWriting {
-            epoch: epoch.as_ref().map_or("", |epoch| &epoch.id),
-            shapes: &shapes,
-            seen_clock: &connection.seen_clock(),
-        };
+        let wanted = (epoch.as_ref().map_or("", |epoch| &epoch.id), &shapes[..]);
+        let seen_clock = connection.seen_clock();
         // The two share a round trip.
         let (peeked, format) = tokio::try_join!(
-            queue::peek(links, keys.iter().map(|key| &key.name), true, Some(writing)),
+            queue::peek(links, keys.iter().map(|key| &key.name), wanted, &seen_clock),
             self.format.choose(links.home(), connection),
         )?;
         connection.note_checked_clock(peeked.clock);
@@ -251,6 +251,34 @@ impl Enqueue {
             }
         }
         Ok(sheet)
+    }
+
+    /// A MULTI may read keys of other modes. Tickets say nothing of writes to those, so a row that
+    /// was read before the `peek` could be older than the entries. Read now, it is from a time when
+    /// they stood as they do, or else `store` fails.
+    ///
+    /// This holds up the batch, so it is done only for a key with no copy that Postgres has just
+    /// answered for.
+    async fn reload_other_modes(&self, sheet: &mut Sheet<'_>, jobs: &[Job]) {
+        let mut lines: Vec<_> =
+            sheet.lines.iter_mut().filter(|line| !line.key.map.writes_behind()).collect();
+        let was_read =
+            |job: &Job, key: &Key| job.rows.get(&key.name).is_some_and(|row| row.1.is_ok());
+        let is_doubtful = |line: &&mut Line| {
+            line.state.is_none() && jobs.iter().any(|job| was_read(job, line.key))
+        };
+        if !lines.iter().any(is_doubtful) || !sabotage::holds("behind-reload") {
+            return;
+        }
+        let Some(cache) = self.cache.upgrade() else { return };
+        let keys = lines.iter().map(|line| line.key.clone()).collect();
+        let loaded = cache.loader.load(keys).await.map_err(|error| cache.failure(error));
+        for (nth, line) in lines.iter_mut().enumerate() {
+            let loaded = loaded.as_ref().map(|rows| &rows[nth]).map_err(Failure::clone);
+            let row = loaded.and_then(|row| row_of(line.key, row.value.as_ref(), row.row_expiry));
+            line.state =
+                Some(row.map(Pending::of).map_err(|failure| unwritten(failure).0.to_string()));
+        }
     }
 
     async fn store(

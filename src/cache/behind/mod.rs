@@ -23,7 +23,7 @@ pub mod queue;
 mod rejection;
 mod sheet;
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
@@ -48,7 +48,7 @@ const LONGEST_WAIT_PAUSE: Duration = Duration::from_millis(32);
 
 pub struct Behind {
     writes: Batcher<enqueue::Enqueue>,
-    peeks: Batcher<overlay::Peek>,
+    looks: Batcher<overlay::Look>,
     /// As last surveyed.
     backlog: Arc<ArcSwap<Backlog>>,
     connection: Arc<CurrentConnection>,
@@ -56,18 +56,19 @@ pub struct Behind {
 }
 
 impl Behind {
-    pub fn new(trust: &Arc<Trust>, config: &Config) -> Self {
+    pub fn new(cache: Weak<Cache>, trust: &Arc<Trust>, config: &Config) -> Self {
         let backlog = Arc::<ArcSwap<Backlog>>::default();
         let connection = Arc::<CurrentConnection>::default();
         Self {
             writes: Batcher::new(enqueue::Enqueue {
+                cache,
                 trust: trust.clone(),
                 backlog: backlog.clone(),
                 max_backlog: config.limits.max_backlog,
                 connection: connection.clone(),
                 format: fleet::FormatChoice::default(),
             }),
-            peeks: Batcher::new(overlay::Peek(trust.clone())),
+            looks: Batcher::new(overlay::Look(trust.clone())),
             backlog,
             connection,
             drain_wanted: Notify::new(),
@@ -166,6 +167,17 @@ pub async fn fault(links: &Links, schema: &Schema) -> Result<Option<String>, Red
             Ok(None)
         }
         _ => Ok(None),
+    }
+}
+
+/// Whether Redis may hold a queue. Other proxies may have a write-behind map that this one lacks.
+pub async fn may_have_queue(cache: &Cache) -> bool {
+    if cache.writes_behind() {
+        return true;
+    }
+    match cache.trust.links() {
+        Ok(links) if links.shards.layout.is_none() => queue::exists(&links).await.unwrap_or(true),
+        _ => false,
     }
 }
 

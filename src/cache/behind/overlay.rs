@@ -17,9 +17,9 @@ use crate::mapping::map::Key;
 use crate::postgres::DbError;
 use crate::sabotage;
 
-pub struct Peek(pub Arc<Trust>);
+pub struct Look(pub Arc<Trust>);
 
-impl Work for Peek {
+impl Work for Look {
     /// The keys, and whether they need tickets.
     type Job = (Vec<Bytes>, bool);
     /// The time, and each key's entry or ticket.
@@ -31,11 +31,9 @@ impl Work for Peek {
     async fn run(&self, jobs: Vec<Self::Job>) -> Vec<Self::Output> {
         let names: Vec<_> = jobs.iter().flat_map(|(names, _)| names).collect();
         let with_tickets = jobs.iter().any(|(_, with_tickets)| *with_tickets);
-        let peeked = async {
-            Ok(queue::peek(&*self.0.links()?, names.iter().copied(), with_tickets, None).await?)
-        };
-        match peeked.await {
-            Ok(queue::Peeked { now_ms, mut found, .. }) => {
+        let looked = async { Ok(queue::look(&*self.0.links()?, &names, with_tickets).await?) };
+        match looked.await {
+            Ok((now_ms, mut found)) => {
                 jobs.iter().map(|job| Ok((now_ms, found.drain(..job.0.len()).collect()))).collect()
             }
             Err(failure) => vec![Err(failure); jobs.len()],
@@ -78,7 +76,7 @@ impl Cache {
         let is_other_mode = |nth: &usize| !keys[*nth].map.writes_behind();
         let mut earlier: Option<Reading> = None;
         while started.elapsed() < self.database.timeout {
-            let (now_ms, found) = self.peek(keys, atomic).await?;
+            let (now_ms, found) = self.look(keys, atomic).await?;
             let stamps: Vec<_> = found.iter().map(|f| f.slice(..STAMP.min(f.len()))).collect();
             let stood_still = |earlier: &mut Reading| {
                 (0..keys.len()).all(|nth| is_other_mode(&nth) || earlier.stamps[nth] == stamps[nth])
@@ -111,11 +109,11 @@ impl Cache {
                 }
             }
             let values: Vec<_> = values.into_iter().flatten().collect();
-            let held_across_peek = |nth: &usize| {
+            let held_across_look = |nth: &usize| {
                 let is_same = |earlier: &Reading| is_same_row(&earlier.values[*nth], &values[*nth]);
                 is_other_mode(nth) && earlier.as_ref().is_some_and(is_same)
             };
-            if !atomic || open.iter().all(held_across_peek) {
+            if !atomic || open.iter().all(held_across_look) {
                 return Ok(values);
             }
             earlier = Some(Reading { stamps, values });
@@ -124,20 +122,14 @@ impl Cache {
     }
 
     pub(in crate::cache) async fn has_pending_write(&self, key: &Key) -> Result<bool, Failure> {
-        let (_, found) = self.peek(std::slice::from_ref(key), false).await?;
+        let (_, found) = self.look(std::slice::from_ref(key), false).await?;
         Ok(found.iter().any(|found| Pending::in_full(key, found).is_some()))
     }
 
-    async fn peek(&self, keys: &[Key], with_tickets: bool) -> Result<(i64, Vec<Bytes>), Failure> {
-        let (mut now_ms, mut all) = (0, Vec::with_capacity(keys.len()));
-        for chunk in keys.chunks(MAX_KEYS) {
-            let names = chunk.iter().map(|key| key.name.clone()).collect();
-            let peeked = self.behind.peeks.submit((names, with_tickets), chunk.len()).await;
-            let found;
-            (now_ms, found) = peeked.map_err(|_| Failure::new("ERR shutting down".into()))??;
-            all.extend(found);
-        }
-        Ok((now_ms, all))
+    async fn look(&self, keys: &[Key], with_tickets: bool) -> Result<(i64, Vec<Bytes>), Failure> {
+        let names = keys.iter().map(|key| key.name.clone()).collect();
+        let looked = self.behind.looks.submit((names, with_tickets), keys.len()).await;
+        looked.map_err(|_| Failure::new("ERR shutting down".into()))?
     }
 }
 

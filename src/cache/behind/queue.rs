@@ -13,6 +13,7 @@ use crate::resp::{Args, Command, Frame};
 // A Redis that is out of memory takes no more writes, but must still be drained.
 scripts! {
     PEEK = "peek", " flags=allow-oom", "queue";
+    LOOK = "look", " flags=allow-oom", "queue";
     ENQUEUE = "enqueue", "", "queue";
     SURVEY = "survey", " flags=no-writes", "queue";
     PAGE = "page", " flags=allow-oom", "queue";
@@ -56,24 +57,15 @@ pub struct Peeked {
     pub copies: Vec<Frame>,
 }
 
-/// What a writer adds to a `peek`, as peek.lua describes.
-pub struct ForWriting<'a> {
-    pub epoch: &'a str,
-    pub shapes: &'a [u8],
-    pub seen_clock: &'a str,
-}
-
+/// For a writer. peek.lua describes the arguments.
 pub async fn peek(
     links: &Links,
     names: impl ExactSizeIterator<Item = &Bytes>,
-    with_tickets: bool,
-    writing: Option<ForWriting<'_>>,
+    (epoch, shapes): (&str, &[u8]),
+    seen_clock: &str,
 ) -> Result<Peeked, RedisError> {
     let (count, mut call) = (names.len(), call(&links.home().names, &PEEK));
-    let ForWriting { epoch, shapes, seen_clock } =
-        writing.unwrap_or(ForWriting { epoch: "", shapes: &[], seen_clock: "0" });
-    call.arg(if with_tickets { new_token() } else { String::new() });
-    call.arg(epoch).arg(shapes).arg(seen_clock);
+    call.arg(new_token()).arg(epoch).arg(shapes).arg(seen_clock);
     names.for_each(|name| _ = call.key(name));
     match links.home().run(&call).await?.items() {
         [
@@ -86,11 +78,38 @@ pub async fn peek(
             now_ms: *now_ms,
             clock: *clock,
             fence: *fence,
-            found: found.iter().map(|frame| frame.bytes().cloned().unwrap_or_default()).collect(),
+            found: contents(found),
             copies: copies.items().to_vec(),
         }),
         _ => Err(RedisError::unavailable("an odd reply to the peek script")),
     }
+}
+
+/// For a reader: the time, and for each key its entry, or else its ticket if those are wanted.
+pub async fn look(
+    links: &Links,
+    names: &[&Bytes],
+    with_tickets: bool,
+) -> Result<(i64, Vec<Bytes>), RedisError> {
+    let mut call = call(&links.home().names, &LOOK);
+    call.arg(if with_tickets { new_token() } else { String::new() });
+    names.iter().fold(&mut call, |call, name| call.arg(name));
+    match links.home().run(&call).await?.items() {
+        [Frame::Integer(now_ms), Frame::Array(found)] if found.len() == names.len() => {
+            Ok((*now_ms, contents(found)))
+        }
+        _ => Err(RedisError::unavailable("an odd reply to the look script")),
+    }
+}
+
+fn contents(found: &[Frame]) -> Vec<Bytes> {
+    found.iter().map(|frame| frame.bytes().cloned().unwrap_or_default()).collect()
+}
+
+/// Whether any proxy has used a queue in this Redis.
+pub async fn exists(links: &Links) -> Result<bool, RedisError> {
+    let [state, ..] = keys(&links.home().names);
+    Ok(links.home().link.call(&["EXISTS", &state]).await? == Frame::Integer(1))
 }
 
 /// The state of the whole queue.
