@@ -147,7 +147,7 @@ impl Cache {
                 .map(|standby| loader::Loader::new(database.clone(), Some(standby))),
             fetcher: fetch::Fetcher::new(cache.clone()),
             writes: write::Queue::default(),
-            behind: behind::Behind::new(&trust, &config),
+            behind: behind::Behind::new(cache.clone(), &trust, &config),
             write_latency: histogram!("throughline_write_duration_seconds"),
             heartbeats: Batcher::new(heartbeat::Beat {
                 trust: trust.clone(),

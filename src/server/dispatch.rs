@@ -3,6 +3,7 @@
 use bytes::Bytes;
 
 use super::client::{Client, Hangup, ReplyMode};
+use super::flush::would_empty_queue;
 use super::mapped::{Context, MAX_SHARED_COMMAND, Verdict, can_share};
 use super::own::{Expect, Handling};
 use super::split::Split;
@@ -125,7 +126,9 @@ impl Client {
                 self.queue_mapped(context, info, split).await
             }
             Verdict::Mapped(split) => return self.run_mapped(context, info, split).await,
-            Verdict::Plain if fits && self.would_empty_queue(context, info) => {
+            Verdict::Plain
+                if fits && would_empty_queue(&self.shared.cache, context, info).await =>
+            {
                 return self.run_sparing_queue(context, info, args).await;
             }
             Verdict::Plain | Verdict::Aside if self.multi.is_some() => {

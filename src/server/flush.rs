@@ -2,17 +2,22 @@
 
 use super::client::{Client, Hangup};
 use super::mapped::Context;
-use crate::cache::behind::queue;
+use crate::cache::Cache;
+use crate::cache::behind::{self, queue};
 use crate::redis::commands::{CommandInfo, Role};
 use crate::resp::Args;
 
-impl Client {
-    pub(super) fn would_empty_queue(&self, context: &Context, info: &CommandInfo) -> bool {
-        matches!(info.role, Role::Flush | Role::SwapDb)
-            && (info.name != "flushdb" || context.maps_apply)
-            && self.shared.cache.writes_behind()
-    }
+pub(super) async fn would_empty_queue(
+    cache: &Cache,
+    context: &Context,
+    info: &CommandInfo,
+) -> bool {
+    matches!(info.role, Role::Flush | Role::SwapDb)
+        && (info.name != "flushdb" || context.maps_apply)
+        && behind::may_have_queue(cache).await
+}
 
+impl Client {
     /// Sends a script in the command's place, so that it keeps its place in a MULTI too.
     pub(super) async fn run_sparing_queue(
         &mut self,
