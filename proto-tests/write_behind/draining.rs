@@ -2,6 +2,7 @@
 
 use super::{MAPS, PENDING, REJECTED, block_draining, visits};
 use crate::harness::{Direction, Relay, Stack, USERS, eventually};
+use crate::pair::Relayed;
 
 const COUNT_UPDATES: &str = "
     CREATE TABLE updates (visits bigint);
@@ -45,7 +46,6 @@ async fn a_drainer_that_stalls_after_its_commit_neither_doubles_nor_undoes_anyth
     assert_eq!(visits(&stack, 1).await, "7");
 }
 
-// Fails without: behind-lock
 #[tokio::test]
 async fn a_drainer_that_stalls_before_its_commit_cannot_revive_a_deleted_row() {
     let stack = Stack::start(USERS).await;
@@ -64,6 +64,32 @@ async fn a_drainer_that_stalls_before_its_commit_cannot_revive_a_deleted_row() {
     assert_eq!(other.call("DEL user:9").await, 1);
     eventually("the other drainer to try", async || turned_away.get() > 1).await;
     held.release();
+    assert_eq!(other.call("TL.WAIT").await, "OK");
+    assert_eq!(stack.sql.optional("SELECT 1 FROM users WHERE id = 9").await, None);
+}
+
+// Fails without: behind-lock
+#[tokio::test]
+async fn a_part_that_a_stalled_drainer_found_unlanded_is_not_landed_by_another() {
+    let stack = Stack::start(USERS).await;
+    let config = stack.proxy(MAPS).set("changes.source", "proxy-only");
+    let stalled = Relayed::start(&stack, config.clone()).await;
+    let insert = stalled.postgres.hold(Direction::ToServer, "pg_advisory_xact_lock_shared");
+    assert_eq!(stalled.call("HSET user:9 name new").await, 1);
+    insert.reached().await;
+
+    let other = Relayed::start(&stack, config).await;
+    let turned_away = other.postgres.count(Direction::ToServer, "ROLLBACK");
+    assert_eq!(other.call("DEL user:9").await, 1);
+    eventually("the other drainer to try", async || {
+        turned_away.get() > 1
+            || stack.redis.client().await.call(&format!("HLEN {PENDING}")).await == 0
+    })
+    .await;
+    let committed = stalled.redis.hold_script("settle");
+    insert.release();
+    committed.reached().await;
+    committed.release();
     assert_eq!(other.call("TL.WAIT").await, "OK");
     assert_eq!(stack.sql.optional("SELECT 1 FROM users WHERE id = 9").await, None);
 }

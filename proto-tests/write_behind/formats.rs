@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::{MAPS, PENDING, block_draining, rejected, visits};
-use crate::harness::{Client, Direction, Relay, Stack, USERS, eventually, within};
+use crate::harness::{Client, Direction, Proxy, Relay, Stack, USERS, eventually, within};
 
 /// Redis commands that rebuild a queue which version 0.1 wrote. `record_the_fixture` made it.
 const FIXTURE: &str = "proto-tests/write_behind/format1.json";
@@ -161,4 +161,38 @@ async fn a_busy_key_goes_back_to_format_1_when_an_older_proxy_turns_up() {
     within("format 1", has_gone_back).await;
     assert_eq!(proxy.call("TL.WAIT").await, "OK");
     assert_eq!(visits(&stack, 1).await, count.to_string());
+}
+
+#[tokio::test]
+#[ignore = "needs version 0.1: name its binary in TL_OLDER_BIN"]
+async fn increments_count_once_through_a_real_upgrade_and_downgrade() {
+    let stack = Stack::start(USERS).await;
+    let newer = stack.proxy(MAPS).set("changes.max_staleness", "1s");
+    let older = newer.clone().program(Path::new(&std::env::var("TL_OLDER_BIN").unwrap()));
+    let mut count = 0;
+    let mut increment_through = async |proxies: &[&Proxy]| {
+        for proxy in proxies.iter().cycle().take(200) {
+            count += 1;
+            assert_eq!(proxy.call("INCR visits:1").await, count);
+        }
+    };
+    let old = older.start().await;
+    increment_through(&[&old]).await;
+    let new = newer.start_untrusted().await;
+    increment_through(&[&old, &new]).await;
+    let blocker = block_draining(&stack).await;
+    increment_through(&[&old]).await;
+    old.kill().await;
+    increment_through(&[&new]).await;
+    assert_eq!(format(&stack).await, "2");
+    older.expect_exit_2().await.assert_mentions("format 2");
+    drop(blocker);
+
+    assert_eq!(new.call("TL.WAIT").await, "OK");
+    let old = older.start_untrusted().await;
+    increment_through(&[&new, &old]).await;
+    new.kill().await;
+    increment_through(&[&old]).await;
+    assert_eq!(old.call("TL.WAIT").await, "OK");
+    assert_eq!(visits(&stack, 1).await, "1200");
 }
