@@ -1,5 +1,6 @@
 //! Which keys a map takes, and for how long they are the proxy's.
 
+mod claims;
 mod colons;
 mod overlaps;
 mod plain_keys;

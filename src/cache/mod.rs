@@ -34,7 +34,6 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use arc_swap::{ArcSwap, Guard};
-use dashmap::DashSet;
 use metrics::{Histogram, histogram};
 use tokio::sync::{Mutex, Notify};
 
@@ -104,9 +103,7 @@ pub struct Cache {
     binding: Mutex<Option<binding::Binding>>,
     rebind_wanted: Notify,
     maps_changed: Notify,
-    /// The signatures of the patterns that this proxy has claimed.
-    claimed: DashSet<String>,
-    purge_existing_keys: bool,
+    pub ownership: ownership::Ownership,
     aside: aside::Aside,
     loader: loader::Loader,
     /// Prefers `replica_url`.
@@ -139,8 +136,7 @@ impl Cache {
             binding: Mutex::new(None),
             rebind_wanted: Notify::new(),
             maps_changed: Notify::new(),
-            claimed: DashSet::new(),
-            purge_existing_keys,
+            ownership: ownership::Ownership::new(&trust, &config, purge_existing_keys),
             aside: aside::Aside::default(),
             loader: loader::Loader::new(database.clone(), None),
             standby_loader: standby
@@ -167,6 +163,7 @@ impl Cache {
     pub fn start(self: &Arc<Self>) {
         tokio::spawn(watcher::Watcher::run(self.clone()));
         tokio::spawn(self.clone().keep_bound());
+        tokio::spawn(ownership::end_abandoned_claims(self.clone()));
         tokio::spawn(self.clone().note_first_use());
         tokio::spawn(self.clone().send_renewals());
         tokio::spawn(write::Queue::dispatch(self.clone()));

@@ -72,7 +72,6 @@ scripts! {
     TOUCH = "touch", " flags=allow-oom";
     WATCH = "watch", " flags=allow-oom";
     END_WATCHES = "end_watches", " flags=allow-oom";
-    CLAIM = "claim", " flags=allow-oom";
     SWEEP = "sweep", " flags=allow-oom";
     STATUS = "status", " flags=no-writes";
     CENSUS = "census", " flags=no-writes";

@@ -13,6 +13,7 @@ use super::Failure;
 use super::epoch::Epoch;
 use super::links::Links;
 use super::record::Record;
+use crate::mapping::claim::STAND_IN_FINGERPRINT;
 use crate::mapping::map::{Key, Map};
 
 /// The last reading of the record, or why there is none.
@@ -22,7 +23,7 @@ pub struct Trust {
     pub(super) links: ArcSwapOption<Links>,
     pub(super) epoch: ArcSwapOption<Epoch>,
     /// The fingerprints of the maps whose keys are known to be the proxy's.
-    pub(super) owned: ArcSwap<HashSet<u64>>,
+    owned: ArcSwap<HashSet<u64>>,
     pub(super) reading: watch::Sender<Reading>,
     pub(super) reread: Notify,
     /// How many tasks want to hear of each heartbeat.
@@ -54,7 +55,7 @@ impl Default for Trust {
         Self {
             links: ArcSwapOption::empty(),
             epoch: ArcSwapOption::empty(),
-            owned: ArcSwap::default(),
+            owned: ArcSwap::from_pointee(HashSet::from([STAND_IN_FINGERPRINT])),
             reading: watch::Sender::new(Err("not connected yet".into())),
             reread: Notify::new(),
             waiters: AtomicUsize::new(0),
@@ -108,6 +109,15 @@ impl Trust {
 
     pub fn owns(&self, map: &Map) -> bool {
         self.owned.load().contains(&map.fingerprint)
+    }
+
+    pub(super) fn own(&self, fingerprints: impl Iterator<Item = u64>) {
+        let added: Vec<_> = fingerprints.collect();
+        self.owned.rcu(|owned| owned.iter().chain(&added).copied().collect::<HashSet<_>>());
+    }
+
+    pub(super) fn disown(&self, map: &Map) {
+        self.owned.rcu(|owned| &**owned - &HashSet::from([map.fingerprint]));
     }
 
     pub fn readings(&self) -> watch::Receiver<Reading> {

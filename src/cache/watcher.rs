@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use super::Cache;
 use super::epoch::Epoch;
 use super::links::{Links, Notice};
+use super::ownership::wait_for_claims;
 use super::record::Record;
 use super::scripts::Names;
 use crate::config::Source;
@@ -30,7 +31,11 @@ impl Watcher {
         let mut watcher =
             Self { cache: cache.clone(), first_seen: None, names_seen: HashMap::new() };
         loop {
-            cache.wait_for_maps().await;
+            tokio::select! {
+                biased;
+                () = cache.wait_for_maps() => {}
+                () = wait_for_claims(&cache) => {}
+            }
             let (cause, is_partial) = match watcher.connect().await {
                 Ok(links) => (watcher.watch(&links).await, links.shards.layout.is_some()),
                 Err(error) => (error, false),
@@ -112,11 +117,9 @@ impl Watcher {
     async fn read(&mut self, links: &Arc<Links>) -> Result<(), RedisError> {
         let cache = self.cache.clone();
         let record = Record::read(&links.shards).await?;
-        let lacks = |signature: &String| {
-            !record.owned.contains(signature) || record.partly_owned.contains(signature)
-        };
-        if cache.claimed.iter().any(|signature| lacks(&signature)) {
-            cache.record_claims(&links.shards).await?;
+        cache.ownership.keep_up(&links.shards, &cache.names, &record).await?;
+        if cache.config().maps.is_empty() && !cache.ownership.has_claims() {
+            return Err(RedisError::unavailable("no proxy has a map"));
         }
         if record.is_moving {
             return Err(RedisError::unavailable("the Cluster is resharding or failing over"));

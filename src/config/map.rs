@@ -79,6 +79,27 @@ pub struct AlsoEvictOn {
 }
 
 impl MapConfig {
+    /// For an `aside` map that only other proxies have.
+    pub fn stand_in(key: &str, plain_keys: PlainKeys, fill_timeout: Duration) -> Self {
+        Self {
+            origin: "another proxy".into(),
+            key: key.into(),
+            pattern: parse_pattern(key).unwrap_or_default(),
+            plain_keys,
+            table: TableName { schema: None, name: String::new() },
+            mode: Mode::Aside,
+            shape: Shape::Opaque,
+            filter: None,
+            on_del: OnDel::Evict,
+            cache_ttl: fill_timeout,
+            max_value: usize::MAX,
+            expires_at_column: None,
+            also_evict_on: Vec::new(),
+            ignore_columns: Vec::new(),
+            fill_timeout,
+        }
+    }
+
     /// The columns in its key, in order.
     pub fn placeholders(&self) -> Vec<&str> {
         placeholders(&self.pattern).collect()

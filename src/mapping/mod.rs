@@ -1,6 +1,7 @@
 //! Keys, rows and what commands mean on them. Nothing here does I/O.
 
 pub mod bind;
+pub mod claim;
 pub mod draft;
 pub mod fit;
 mod hiding;

@@ -18,7 +18,7 @@ pub struct Schema {
     pub router: Router,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Route {
     pub config: MapConfig,
     pub pattern: Pattern,
@@ -27,7 +27,7 @@ pub struct Route {
 }
 
 /// Says which key of a map a changed row of a table makes stale.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Dependent {
     pub map: Arc<Map>,
     pub relation: Arc<Relation>,

@@ -16,7 +16,7 @@ pub mod oid {
     pub const UUID: u32 = 2950;
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 pub struct Table {
     pub oid: u32,
     /// Schema-qualified and quoted.

@@ -21,15 +21,21 @@ impl Client {
         }
         self.authenticated |= rules.as_ref().is_some_and(|rules| rules.open);
         let held = self.multi.as_ref().map(|multi| multi.schema.clone());
-        let schema = held.unwrap_or_else(|| shared.cache.schema());
+        let other_claims = shared.cache.ownership.others();
+        let schema = held.unwrap_or_else(|| match &other_claims {
+            Some(claims) => claims.add_stand_ins(shared.cache.schema()),
+            None => shared.cache.schema(),
+        });
+        let has_maps = !schema.routes.is_empty() || other_claims.is_some();
         Context {
             user: rules.as_ref().and_then(|rules| rules.user(&self.login)).cloned(),
-            maps_apply: !schema.routes.is_empty() && self.database_in_effect_is_mapped(),
+            maps_apply: has_maps && self.database_in_effect_is_mapped(),
             mapped_database: shared.cache.endpoint.own_login.database,
             paused: shared.cache.endpoint.pause.is_on(),
             is_watching: self.watches.on_redis,
             names: shared.cache.names.clone(),
             schema,
+            other_claims,
             rules,
         }
     }

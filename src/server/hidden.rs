@@ -75,8 +75,7 @@ fn content(encoded: &[u8]) -> &[u8] {
 
 impl Client {
     pub(super) fn veil(&self) -> Option<Veil> {
-        let cache = &self.shared.cache;
-        (!cache.config().maps.is_empty()).then(|| Veil::new(cache.names.clone()))
+        Some(Veil::new(self.shared.cache.names.clone()))
     }
 
     /// Whether `polish` has work to do on the replies to such commands.
@@ -84,8 +83,10 @@ impl Client {
         use Role::*;
         let of_database =
             matches!(role, Keys | Scan | DbSize | RandomKey) && self.in_mapped_database();
-        (of_database || matches!(role, PubSubChannels | PubSubNumSub | Flush | SwapDb))
-            && self.veil().is_some()
+        let cache = &self.shared.cache;
+        let has_keys = || !cache.config().maps.is_empty() || cache.ownership.others().is_some();
+        matches!(role, PubSubChannels | PubSubNumSub)
+            || (of_database || matches!(role, Flush | SwapDb)) && has_keys()
     }
 
     pub(super) async fn polish(&self, role: Role, reply: &[u8], in_exec: bool, out: &mut Vec<u8>) {

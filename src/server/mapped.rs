@@ -8,6 +8,7 @@ use crate::cache::Wanted;
 use crate::cache::aside::{self, AsideCommand, Databases};
 use crate::cache::scripts::Names;
 use crate::config::Mode;
+use crate::mapping::claim::{Claim, OtherClaims};
 use crate::mapping::map::Key;
 use crate::mapping::ops::Op;
 use crate::mapping::routing::Place;
@@ -17,6 +18,7 @@ use crate::redis::acl::User;
 use crate::redis::commands::{CommandInfo, Role};
 use crate::redis::rules::Rules;
 use crate::resp::{Args, Command};
+use crate::sabotage;
 
 /// A larger command would hold up a shared connection, or be too large for Redis and close it.
 pub const MAX_SHARED_COMMAND: usize = 1024 * 1024;
@@ -24,12 +26,14 @@ pub const MAX_SHARED_COMMAND: usize = 1024 * 1024;
 /// What commands are judged by. It is taken afresh for each batch.
 pub struct Context {
     pub schema: Arc<Schema>,
+    /// The claims of maps that only other proxies have.
+    pub other_claims: Option<Arc<OtherClaims>>,
     /// `None` until Redis has been reached once.
     pub rules: Option<Arc<Rules>>,
     pub user: Option<Arc<User>>,
     pub names: Arc<Names>,
     pub mapped_database: u32,
-    /// Whether there are maps, and the client is in their database.
+    /// Whether there are maps or claims, and the client is in their database.
     pub maps_apply: bool,
     /// While Redis is paused, a write would hold up a shared connection.
     pub paused: bool,
@@ -70,7 +74,10 @@ impl Context {
         wanted: &mut Vec<Wanted<'a>>,
     ) -> Fast {
         let shareable = can_share(info);
-        if !shareable && info.role != Role::Script || self.names_own_channel(info, args) {
+        if !shareable && info.role != Role::Script
+            || self.names_own_channel(info, args)
+            || self.written_claim(info, args).is_some()
+        {
             return Fast::Slow;
         }
         let (known, mut named, mut aside, mut plain) = (wanted.len(), 0, 0, 0);
@@ -152,6 +159,9 @@ impl Context {
     ) -> Result<Verdict, String> {
         if self.names_own_channel(info, args) {
             return Err(self.reserved("channels"));
+        }
+        if let Some(claim) = self.written_claim(info, args) {
+            return Err(lacks_map(claim));
         }
         let arriving = self.arriving_key(info, args);
         if arriving.map(|name| self.row_key(name)).transpose()?.flatten().is_some() {
@@ -236,6 +246,21 @@ impl Context {
         }
     }
 
+    /// The claim under which a key that the command would write stands for a row, if this proxy
+    /// has no map for the key. As plain Redis, the write would never reach the row.
+    #[inline]
+    fn written_claim(&self, info: &CommandInfo, args: Args) -> Option<&Claim> {
+        let claims = self.other_claims.as_ref().filter(|_| sabotage::holds("claim-refuses"))?;
+        let claim_on = |key| claims.on_row(key, &self.schema);
+        let mut found = self.arriving_key(info, args).and_then(claim_on);
+        info.keys(args, |position, access| {
+            if self.maps_apply && access.write {
+                found = found.or_else(|| claim_on(args.get(position)?));
+            }
+        });
+        found
+    }
+
     /// Redis's own rules for the client's user.
     #[inline]
     pub fn authorise(&self, info: &CommandInfo, args: Args) -> Result<(), String> {
@@ -286,7 +311,9 @@ impl Context {
     fn arriving_key<'a>(&self, info: &CommandInfo, args: Args<'a>) -> Option<&'a [u8]> {
         let (position, database) = aside::destination(info, args)?;
         let is_mapped = database == i64::from(self.mapped_database);
-        args.get(position).filter(|_| is_mapped && !self.schema.routes.is_empty())
+        args.get(position).filter(|_| {
+            is_mapped && (!self.schema.routes.is_empty() || self.other_claims.is_some())
+        })
     }
 
     #[inline]
@@ -320,6 +347,14 @@ pub fn can_share(info: &CommandInfo) -> bool {
 
 pub fn wrong_arity(name: &str) -> String {
     format!("ERR wrong number of arguments for '{name}' command")
+}
+
+fn lacks_map(claim: &Claim) -> String {
+    format!(
+        "ERR this key stands for a row under the map '{}', which this proxy lacks. Add the map \
+         here; or, if it has been removed, wait until no proxy has had it for 30 s",
+        claim.key
+    )
 }
 
 fn no_meaning(name: &str) -> String {

@@ -7,9 +7,9 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::{Shared, status};
-use crate::cache::Cache;
 use crate::cache::behind::landed;
 use crate::cache::links::Links;
+use crate::cache::{Cache, ownership};
 use crate::config::{ConfigError, Source};
 use crate::follower::prepare_to_follow;
 use crate::mapping::schema::Schema;
@@ -77,13 +77,21 @@ async fn check_postgres(cache: &Cache) -> Result<Vec<String>, DbError> {
 /// Returns a message for each pattern that matches keys of someone else's.
 pub async fn claim_keys(cache: &Cache, schema: &Arc<Schema>) -> Result<Vec<String>, RedisError> {
     if schema.routes.is_empty() {
+        // With no maps, the proxy's user need not be allowed to.
+        let _ = ownership::read_claims(cache).await;
         return Ok(Vec::new());
     }
     let links = Links::open(&cache.endpoint, &cache.names, Duration::ZERO, None, |_| {}).await?;
     if let Some(fault) = crate::cache::behind::fault(&links, schema).await? {
         return Ok(vec![format!("redis.url: {fault}")]);
     }
-    cache.claim_patterns(&links.shards, schema).await
+    let found = cache.foreign_keys(&links.shards, schema).await?;
+    // All or none, since other proxies would heed the claims of maps that are never used.
+    if found.is_empty() {
+        let maps: Vec<_> = schema.maps().collect();
+        cache.ownership.take(&links.shards, &cache.names, &maps).await?;
+    }
+    Ok(found.iter().map(ownership::complaint).collect())
 }
 
 /// So that the first reads are cached, where that takes only a moment.

@@ -1,0 +1,53 @@
+//! The fields of the ownership record, a hash on each shard. No I/O.
+//!
+//! | Field | Value |
+//! |---|---|
+//! | `<claim>` and a claim as JSON | When a proxy last said that it has the map, in Unix ms |
+//! | A pattern's signature, which is all that the first release writes or reads | The same |
+//! | `<ended>` and the SHA-1 of a field that has been removed | When |
+//! | `<watch>by`, `<watch>since`, `<watch>at` | Which proxy is timing the claims, and when |
+//!
+//! No signature starts like the other fields, since only a type's name can follow its `<`.
+
+use std::collections::HashSet;
+
+use crate::mapping::claim::Claim;
+
+const CLAIM: &str = "<claim>";
+const BOOKKEEPING: [&str; 2] = ["<ended>", "<watch>"];
+
+/// One thing that the record says is the proxies'.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub field: String,
+    pub signature: String,
+    /// `None` for a signature's own field.
+    pub claim: Option<Claim>,
+}
+
+impl Entry {
+    pub fn of(claim: Claim) -> Self {
+        let json = serde_json::to_string(&claim).unwrap_or_default();
+        let (field, signature) = (format!("{CLAIM}{json}"), claim.pattern.signature());
+        Self { field, signature, claim: Some(claim) }
+    }
+
+    /// Leaves out claims that only a later version can read.
+    pub fn read_all(fields: &HashSet<String>) -> Vec<Self> {
+        let read = |field: &String| {
+            let claim: Option<Claim> = match field.strip_prefix(CLAIM) {
+                Some(json) => Some(serde_json::from_str(json).ok()?),
+                None if BOOKKEEPING.iter().any(|start| field.starts_with(start)) => return None,
+                None => None,
+            };
+            let signature = claim.as_ref().map_or(field.clone(), |c| c.pattern.signature());
+            Some(Self { field: field.clone(), signature, claim })
+        };
+        fields.iter().filter_map(read).collect()
+    }
+}
+
+/// A signature without its types, to compare with a map whose types are not known.
+pub fn literals(signature: &str) -> Vec<&str> {
+    signature.split(['<', '>']).step_by(2).collect()
+}

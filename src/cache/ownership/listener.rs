@@ -1,0 +1,66 @@
+//! How a proxy with no maps hears of other proxies' claims, while it stores and polls nothing.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Notify;
+
+use crate::cache::Cache;
+use crate::cache::scripts::Names;
+use crate::cache::shards::{Shard, Shards};
+use crate::redis::{Link, Login, RedisError};
+use crate::resp::{self, Frame, Protocol};
+
+const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
+/// With no maps, the proxy's user need not have any rights to its keys or channels.
+const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
+/// Shows up a connection that has died in silence.
+const PING_INTERVAL: Duration = Duration::from_secs(10);
+
+/// Each new claim is published here. Listeners of the channel of changes count as proxies that
+/// can take over from the follower, which these cannot.
+pub(super) fn channel(names: &Names) -> String {
+    format!("{}:claims", names.channel)
+}
+
+pub async fn read_claims(cache: &Cache) -> Result<(), RedisError> {
+    let shards = Shards::open(&cache.endpoint, &cache.names, cache.endpoint.timeout, None).await?;
+    let mut fields = HashSet::new();
+    for Shard { link, names, .. } in &shards.all {
+        let reply = link.call(&["HKEYS", &names.owned]).await?;
+        fields.extend(reply.items().iter().filter_map(Frame::text).map(str::to_owned));
+    }
+    cache.ownership.observe(&fields);
+    Ok(())
+}
+
+pub async fn wait_for_claims(cache: &Cache) {
+    while let Err(error) = listen(cache).await {
+        let pause = if error.is_denial() { PAUSE_AFTER_REFUSAL } else { RECONNECT_PAUSE };
+        tokio::time::sleep(pause).await;
+    }
+}
+
+async fn listen(cache: &Cache) -> Result<(), RedisError> {
+    if cache.ownership.has_claims() {
+        return Ok(());
+    }
+    let (endpoint, news) = (&cache.endpoint, Arc::new(Notify::new()));
+    let login = Login { protocol: Protocol::Resp3, ..endpoint.own_login.clone() };
+    let notify = news.clone();
+    let on_push = Box::new(move |_| notify.notify_one());
+    let link = Link::spawn(endpoint.connect(&login).await?, endpoint.timeout, Some(on_push));
+    let ping = resp::command(&["PING", &cache.names.prefix]);
+    // SUBSCRIBE is answered by a push, which leads to the first reading.
+    let subscribe = resp::command(&["SUBSCRIBE", &channel(&cache.names)]);
+    link.exchange(&[&subscribe[..], &ping[..]].concat()).await?;
+    while !cache.ownership.has_claims() {
+        tokio::select! {
+            () = news.notified() => read_claims(cache).await?,
+            () = tokio::time::sleep(PING_INTERVAL) => drop(link.exchange(&ping).await?),
+            () = link.closed() => return Err(RedisError::unavailable("the connection was lost")),
+        }
+    }
+    Ok(())
+}
