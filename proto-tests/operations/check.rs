@@ -1,6 +1,7 @@
 //! `throughline check`
 
 use crate::harness::{Finished, Postgres, ProxyConfig, Redis, Stack, USER_MAPS, USERS};
+use crate::rows::read_through;
 
 async fn check(config: &ProxyConfig, code: i32) -> Finished {
     let finished = config.run("check").await;
@@ -24,7 +25,7 @@ async fn a_sound_set_up_passes_and_is_left_untouched() {
 async fn running_the_sql_that_it_prints_leads_to_a_working_proxy() {
     let postgres =
         Postgres::start_with(&["wal_level = replica", "max_replication_slots = 0"]).await;
-    let schema = "CREATE TABLE people (id int PRIMARY KEY, email text, name text);
+    let schema = "CREATE TABLE people (id int PRIMARY KEY, email text UNIQUE, name text);
                   INSERT INTO people VALUES (1, 'a@b', 'ada')";
     let mut stack = Stack::of(postgres, Redis::start().await, schema).await;
     stack.postgres.admin().await.execute("CREATE ROLE newcomer LOGIN").await;
@@ -48,9 +49,7 @@ async fn running_the_sql_that_it_prints_leads_to_a_working_proxy() {
             stack.postgres.restart().await;
         }
     }
-    for fix in
-        ["wal_level", "REPLICATION;", "REPLICA IDENTITY", "UNIQUE INDEX", "GRANT", "PUBLICATION"]
-    {
+    for fix in ["wal_level", "REPLICATION;", "REPLICA IDENTITY", "GRANT", "PUBLICATION"] {
         assert!(applied.contains(fix), "no {fix} in {applied}");
     }
     assert_eq!(config.start().await.call("GETSET name:a@b new").await, "ada");
@@ -85,4 +84,17 @@ async fn it_reports_every_fault_of_the_servers_in_one_run() {
     let finished = check(&config, 2).await;
     finished.assert_mentions("`postgres.url`").assert_mentions("`redis.url`");
     assert!(!finished.output().contains("hunter2"));
+}
+
+#[tokio::test]
+async fn a_key_that_is_not_unique_gets_advice_and_no_index() {
+    let stack = Stack::start(
+        "CREATE TABLE orders (id int PRIMARY KEY, user_id int, total int);
+         INSERT INTO orders VALUES (1, 1, 5)",
+    )
+    .await;
+    let map = read_through("orders:<user_id>", "orders", "string = 'total'");
+    let finished = check(&stack.proxy(&map), 2).await;
+    finished.assert_mentions("A list needs another kind of map").assert_mentions("aside");
+    assert!(!finished.output().contains("CREATE UNIQUE"), "{}", finished.output());
 }

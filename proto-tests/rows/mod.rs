@@ -1,8 +1,10 @@
 //! How rows become keys and values.
 
 mod bad_maps;
+mod conditions;
 mod grants;
 mod keys;
+mod settings;
 mod shapes;
 
 /// A `[[map]]` whose further settings are the `;`-separated lines of `rest`.

@@ -6,8 +6,8 @@ use std::time::Duration;
 use super::Cache;
 use crate::config::Config;
 use crate::mapping::schema::Schema;
-use crate::postgres::DbError;
 use crate::postgres::catalog::Catalog;
+use crate::postgres::{Database, DbError, functions};
 
 /// The follower notices DDL and withdraws trust, so others need look only while they lack it.
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
@@ -24,10 +24,19 @@ impl Cache {
     pub async fn rebind(&self) -> Result<Arc<Schema>, DbError> {
         let mut binding = self.binding.lock().await;
         let config = self.config.load_full();
-        let catalog = Catalog::read(&self.control, &config).await?;
+        let mut catalog = Catalog::read(&self.control, &config).await?;
+        if let Some(known) = binding.as_ref().filter(|known| known.catalog != catalog)
+            && known.catalog.fixed_in_sessions() != catalog.fixed_in_sessions()
+        {
+            let databases = [&self.database, &self.control].into_iter().chain(self.standby());
+            databases.for_each(Database::retire_connections);
+            catalog = Catalog::read(&self.control, &config).await?;
+        }
         let same =
             |known: &Binding| Arc::ptr_eq(&known.config, &config) && known.catalog == catalog;
-        if !binding.as_ref().is_some_and(same) {
+        if !binding.as_ref().is_some_and(same)
+            || functions::have_changed(&self.control, &self.schema.load_full().functions).await?
+        {
             let mut schema = catalog.bind(&self.control, &config).await?;
             schema.keep_patterns_of(&self.schema.load());
             let schema = Arc::new(schema);

@@ -12,7 +12,7 @@ use crate::cache::behind::queue::{self, Backlog};
 use crate::cache::key_scan::KeyScan;
 use crate::cache::record::Record;
 use crate::cache::shards::{Shard, Shards};
-use crate::postgres::publication;
+use crate::postgres::publication::{self, Owner};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -80,9 +80,16 @@ async fn uninstall(cache: Arc<Cache>) -> anyhow::Result<()> {
 
     let name = cache.config().postgres.publication.clone();
     let dropped = publication::remove(&cache.control, &name).await;
-    dropped.with_context(|| {
+    let owner = dropped.with_context(|| {
         format!("run this as the publication's owner: DROP PUBLICATION \"{name}\";")
     })?;
-    println!("Removed the publication \"{name}\" from Postgres.");
+    match owner {
+        Owner::Proxy => println!("Removed the publication \"{name}\" from Postgres."),
+        Owner::Nobody => println!("Postgres has no publication \"{name}\"."),
+        Owner::Another => println!(
+            "Left the publication \"{name}\", which is not the proxy's. {}\nThen run this again.",
+            publication::how_to_adopt(&name)
+        ),
+    }
     Ok(())
 }

@@ -44,7 +44,7 @@ impl Opening {
         config.publication = publication.into();
         let settings =
             TEXT_FORM.iter().chain(&[("client_encoding", "UTF8"), ("statement_timeout", "0")]);
-        let options: String = settings.map(|(name, value)| format!(" -c {name}={value}")).collect();
+        let options: String = settings.map(|(name, value)| format!(" -c {name}={}", value.replace(" ", ""))).collect();
         let options = config.options.take().unwrap_or_default() + &options;
 
         let config = config

@@ -20,6 +20,28 @@ pub type Tables = HashMap<TableName, Table>;
 /// A table whose changes make a map stale, with the column that holds each placeholder.
 type Origin<'a> = (&'a Table, Vec<&'a str>);
 
+/// What Postgres says of a map's `where` and row policies.
+#[derive(Default, PartialEq, Eq)]
+pub struct Verdict {
+    pub fault: Option<String>,
+    /// The user's functions that they call.
+    pub functions: Vec<FunctionVersion>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FunctionVersion {
+    pub oid: u32,
+    /// The transaction that last defined it.
+    pub xmin: u32,
+}
+
+impl Verdict {
+    /// The first fault is the one that is reported.
+    pub fn refuse(&mut self, fault: String) {
+        self.fault.get_or_insert(fault);
+    }
+}
+
 /// Every table that the maps name.
 pub fn table_names(maps: &[MapConfig]) -> Vec<&TableName> {
     let mut names = Vec::new();
@@ -33,10 +55,9 @@ pub fn table_names(maps: &[MapConfig]) -> Vec<&TableName> {
     names
 }
 
-/// A map that does not fit becomes a route that says why. `refused` holds faults that only
-/// Postgres could find, by the map's position.
-pub fn bind(config: &Config, tables: &Tables, refused: &HashMap<usize, String>) -> Schema {
-    let check = |(position, map)| match refused.get(&position) {
+/// A map that does not fit becomes a route that says why. `verdicts` are by the map's position.
+pub fn bind(config: &Config, tables: &Tables, verdicts: &HashMap<usize, Verdict>) -> Schema {
+    let check = |(position, map)| match verdicts.get(&position).and_then(|v| v.fault.as_ref()) {
         Some(fault) => Err(fault.clone()),
         None => origins(map, config, tables),
     };
@@ -49,16 +70,19 @@ pub fn bind(config: &Config, tables: &Tables, refused: &HashMap<usize, String>) 
         routes: Vec::new(),
         dependents: Vec::new(),
     };
-    for (map, origins) in config.maps.iter().zip(&checked) {
+    for (position, (map, origins)) in config.maps.iter().zip(&checked).enumerate() {
+        let functions = verdicts.get(&position).map_or(&[][..], |verdict| &verdict.functions);
         let route = match origins {
-            Ok(origins) => binder.bind(map, origins),
+            Ok(origins) => binder.bind(map, origins, functions),
             Err(fault) => {
                 Route::unusable(map, format!("{}: map '{}': {fault}", map.origin, map.key))
             }
         };
         binder.routes.push(route);
     }
-    Schema::new(binder.routes, binder.dependents)
+    let mut schema = Schema::new(binder.routes, binder.dependents);
+    schema.functions = verdicts.values().flat_map(|verdict| verdict.functions.clone()).collect();
+    schema
 }
 
 /// The map's own table comes first.
@@ -130,6 +154,20 @@ fn field(relation: &Relation, name: &str, form: Form) -> usize {
     relation.fields.iter().position(|field| *field == wanted).expect("every field was collected")
 }
 
+/// All but the row itself that decides whether the map has it. For most maps that is nothing.
+fn surroundings(map: &MapConfig, table: &Table, functions: &[FunctionVersion]) -> String {
+    let has_conditions =
+        map.filter.is_some() || table.policies.is_some() && map.mode != Mode::Aside;
+    if !has_conditions && !fit::expires_in_local_time(map, table) {
+        return String::new();
+    }
+    let policies: Vec<_> = table.read_policies().map(|policy| policy.oid).collect();
+    let functions: Vec<_> =
+        functions.iter().map(|function| (function.oid, function.xmin)).collect();
+    serde_json::json!([table.time_zone, table.settings, table.login_settings, policies, functions])
+        .to_string()
+}
+
 struct Binder<'a> {
     config: &'a Config,
     relations: HashMap<u32, Arc<Relation>>,
@@ -139,7 +177,12 @@ struct Binder<'a> {
 }
 
 impl Binder<'_> {
-    fn bind(&mut self, config: &MapConfig, origins: &[Origin]) -> Route {
+    fn bind(
+        &mut self,
+        config: &MapConfig,
+        origins: &[Origin],
+        functions: &[FunctionVersion],
+    ) -> Route {
         let (table, key) = &origins[0];
         let relation = self.relations[&table.oid].clone();
         let columns: Vec<_> = key.iter().map(|name| checked_column(table, name)).collect();
@@ -163,7 +206,7 @@ impl Binder<'_> {
         let expires_at = config.expires_at_column.as_ref();
         let map = Arc::new(Map {
             config: config.clone(),
-            fingerprint: self.fingerprint(config, &pattern, origins),
+            fingerprint: self.fingerprint(config, &pattern, origins, functions),
             pattern: pattern.clone(),
             placeholder_of,
             layout,
@@ -199,7 +242,13 @@ impl Binder<'_> {
     }
 
     /// Covers all that decides a copy's bytes, or whether a change reaches it.
-    fn fingerprint(&self, map: &MapConfig, pattern: &Pattern, origins: &[Origin]) -> u64 {
+    fn fingerprint(
+        &self,
+        map: &MapConfig,
+        pattern: &Pattern,
+        origins: &[Origin],
+        functions: &[FunctionVersion],
+    ) -> u64 {
         // An earlier map may take some of this pattern's keys.
         let overlapping = |other: &&Pattern| {
             other.prefix().starts_with(pattern.prefix())
@@ -221,7 +270,8 @@ impl Binder<'_> {
             self.config.local_cache.read_lease,
             origins.iter().map(|(table, key)| (&table.signature, key)).collect::<Vec<_>>(),
         ]);
-        let digest = Sha256::digest(description.to_string());
+        let digest =
+            Sha256::digest(description.to_string() + &surroundings(map, origins[0].0, functions));
         digest.iter().take(8).fold(0, |sum, &byte| sum << 8 | u64::from(byte))
     }
 }

@@ -107,11 +107,6 @@ impl OtherClaims {
         self.claims.iter()
     }
 
-    /// Whether Redis may hold acknowledged writes for one of the maps.
-    pub fn may_have_queue(&self) -> bool {
-        self.iter().any(|claim| claim.kind == ClaimKind::Rows { write_behind: true })
-    }
-
     /// The claim under which `key` stands for a row, unless `schema` has a real map for it.
     pub fn on_row(&self, key: &[u8], schema: &Schema) -> Option<&Claim> {
         let mut candidates = self.prefixes.candidates(key).iter().map(|&nth| &self.claims[nth]);

@@ -1,7 +1,7 @@
 //! Whether a map fits its tables. Each refusal names the cause and the fix.
 
 use super::key_type::KeyType;
-use super::table::{Column, Table, oid, quote};
+use super::table::{Column, Policy, Table, oid, quote};
 use crate::config::{MapConfig, Mode, OnDel, Shape, Source, TableName};
 
 pub fn value_columns(map: &MapConfig) -> Vec<&str> {
@@ -12,6 +12,13 @@ pub fn value_columns(map: &MapConfig) -> Vec<&str> {
         }
         Shape::Opaque => Vec::new(),
     }
+}
+
+/// Whether `expires_at_column` has no time zone, and the database's is not UTC.
+pub fn expires_in_local_time(map: &MapConfig, table: &Table) -> bool {
+    let column = map.expires_at_column.as_ref().and_then(|name| column(table, name).ok());
+    column.is_some_and(|column| column.base_oid == oid::TIMESTAMP)
+        && !matches!(table.time_zone.as_str(), "UTC" | "Etc/UTC" | "GMT")
 }
 
 pub fn no_such_table(name: &TableName) -> String {
@@ -47,12 +54,20 @@ pub fn check_map(map: &MapConfig, table: &Table, source: Source) -> Result<(), S
     let writes = map.mode != Mode::ReadThrough;
     let makes_key_unique = |columns: &[String]| columns.iter().all(|c| key.contains(&c.as_str()));
     let indexes = &table.unique_indexes;
-    if !indexes.iter().any(|index| makes_key_unique(&index.columns) && (index.immediate || !writes))
-    {
+    let mut covering = indexes.iter().filter(|index| makes_key_unique(&index.columns)).peekable();
+    if covering.peek().is_none() {
+        // No SQL is offered: on a column such as `user_id`, it would refuse the next order.
         return Err(format!(
-            "no unique index of {name} covers the key, so it could name several rows. Fix:\n    \
-             CREATE UNIQUE INDEX ON {name} ({});",
+            "no unique index of {name} covers the key ({}), so a key could name a list of rows. A \
+             list needs another kind of map: mode = \"aside\", whose value the application builds. \
+             For single rows, key the map by columns that the table declares unique",
             quoted_list(&key)
+        ));
+    }
+    if writes && !covering.any(|index| index.immediate) {
+        return Err(format!(
+            "the unique constraint on the key of {name} is deferrable, so an insert could not tell \
+             whether the row exists; make it NOT DEFERRABLE, or use mode = \"read-through\""
         ));
     }
     if writes && !(table.may_insert && table.may_update) {
@@ -60,6 +75,31 @@ pub fn check_map(map: &MapConfig, table: &Table, source: Source) -> Result<(), S
     }
     if map.on_del == OnDel::DeleteRow && !table.may_delete {
         return Err(grant("DELETE", table));
+    }
+    check_row_security(map, table)
+}
+
+/// With no permissive policy for a command, Postgres acts as if the table were empty.
+fn check_row_security(map: &MapConfig, table: &Table) -> Result<(), String> {
+    let Some(policies) = &table.policies else { return Ok(()) };
+    let commands = [
+        ("SELECT", Policy::SELECT, true),
+        ("UPDATE", Policy::UPDATE, map.mode != Mode::ReadThrough),
+        // In the other modes, the client is told that its insert was refused.
+        ("INSERT", Policy::INSERT, map.mode == Mode::WriteBehind),
+        ("DELETE", Policy::DELETE, map.on_del == OnDel::DeleteRow),
+    ];
+    let (name, role) = (&table.sql_name, &table.sql_role);
+    for (verb, command, is_needed) in commands {
+        if is_needed && !policies.iter().any(|policy| policy.permissive && policy.covers(command)) {
+            let clause = if command == Policy::INSERT { "WITH CHECK" } else { "USING" };
+            return Err(format!(
+                "{name} has row security, and no policy lets the role {role} {verb} any row. Give \
+                 the role BYPASSRLS, or a policy for the rows that every client may reach, such as:\n    \
+                 CREATE POLICY throughline_{} ON {name} FOR {verb} TO {role} {clause} (true);",
+                verb.to_lowercase()
+            ));
+        }
     }
     Ok(())
 }

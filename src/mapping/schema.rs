@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::bind::FunctionVersion;
 use super::hiding::refuse_hidden_maps;
 use super::map::{Key, Map, Relation, Row};
 use super::pattern::Pattern;
@@ -16,6 +17,8 @@ pub struct Schema {
     pub routes: Vec<Route>,
     pub dependents: Vec<Dependent>,
     pub router: Router,
+    /// The user's functions that its `where`s and row policies call.
+    pub functions: Vec<FunctionVersion>,
 }
 
 #[derive(Clone, Debug)]
@@ -38,7 +41,7 @@ pub struct Dependent {
 impl Schema {
     pub(super) fn new(mut routes: Vec<Route>, mut dependents: Vec<Dependent>) -> Self {
         refuse_hidden_maps(&mut routes, &mut dependents);
-        Self { router: Router::new(&routes), routes, dependents }
+        Self { router: Router::new(&routes), routes, dependents, functions: Vec::new() }
     }
 
     /// The schema before the catalog has been read: keys that may be mapped get `reason`.

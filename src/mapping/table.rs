@@ -9,11 +9,18 @@ pub mod oid {
     pub const INT2: u32 = 21;
     pub const INT4: u32 = 23;
     pub const TEXT: u32 = 25;
+    pub const JSON: u32 = 114;
+    pub const FLOAT4: u32 = 700;
+    pub const FLOAT8: u32 = 701;
+    pub const BPCHAR: u32 = 1042;
     pub const VARCHAR: u32 = 1043;
     pub const DATE: u32 = 1082;
     pub const TIMESTAMP: u32 = 1114;
     pub const TIMESTAMPTZ: u32 = 1184;
+    pub const INTERVAL: u32 = 1186;
+    pub const NUMERIC: u32 = 1700;
     pub const UUID: u32 = 2950;
+    pub const JSONB: u32 = 3802;
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -33,6 +40,13 @@ pub struct Table {
     /// A foreign key to it changes other rows.
     pub cascades: bool,
     pub row_security: bool,
+    /// The policies for the proxy's role. `None` if row security is off, or the role bypasses it.
+    pub policies: Option<Vec<Policy>>,
+    pub time_zone: String,
+    /// The session's other settings that an expression may depend on.
+    pub settings: String,
+    /// What ALTER DATABASE and ALTER ROLE have set for new sessions.
+    pub login_settings: String,
     /// The proxy's role, quoted.
     pub sql_role: String,
     pub may_select_all: bool,
@@ -80,9 +94,41 @@ pub struct Leaf {
     pub membership: Option<String>,
 }
 
+#[derive(Clone, Debug, Deserialize)]
+pub struct Policy {
+    pub oid: u32,
+    /// Quoted.
+    pub sql_name: String,
+    /// `pg_policy.polcmd`.
+    pub command: char,
+    pub permissive: bool,
+    /// Its USING condition, as a node tree.
+    pub tree: Option<String>,
+}
+
+impl Policy {
+    pub const SELECT: char = 'r';
+    pub const INSERT: char = 'a';
+    pub const UPDATE: char = 'w';
+    pub const DELETE: char = 'd';
+
+    pub fn covers(&self, command: char) -> bool {
+        self.command == command || self.command == '*'
+    }
+}
+
 impl Table {
+    /// The policies that decide which rows the proxy's role sees.
+    pub fn read_policies(&self) -> impl Iterator<Item = &Policy> {
+        self.policies.iter().flatten().filter(|policy| policy.covers(Policy::SELECT))
+    }
+
     pub fn column(&self, name: &str) -> Option<usize> {
         self.columns.iter().position(|column| column.name == name)
+    }
+
+    pub fn is_partitioned(&self) -> bool {
+        self.kind == 'p'
     }
 
     pub fn is_published(&self) -> bool {

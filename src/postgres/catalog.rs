@@ -1,14 +1,15 @@
 //! Reads the catalog, and binds the maps to it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use bytes::Bytes;
 
 use super::statement::{Param, Statement};
-use super::{Database, DbError, sql};
+use super::{Database, DbError, conditions};
 use crate::config::{Config, TableName};
-use crate::mapping::bind::{Tables, bind, table_names};
+use crate::mapping::bind::{Tables, Verdict, bind, table_names};
 use crate::mapping::schema::Schema;
+use crate::mapping::table::Table;
 
 /// The mapped tables as they were described. Two are equal if no DDL came between them.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,23 +46,31 @@ impl Catalog {
         self.0.iter().map(parse).collect()
     }
 
-    /// Binds the maps, and has Postgres try each `where`, which only it can judge.
+    /// What an open session may not notice a change of: it keeps the settings that it began with,
+    /// and its prepared statements keep their literals' values and the policies that applied.
+    pub fn fixed_in_sessions(&self) -> BTreeSet<String> {
+        let mut facts = BTreeSet::new();
+        for table in
+            self.0.iter().filter_map(|(_, json)| serde_json::from_slice::<Table>(json).ok())
+        {
+            facts.extend(table.policies.iter().flatten().map(|policy| policy.oid.to_string()));
+            facts.extend([table.time_zone, table.settings, table.login_settings]);
+        }
+        facts
+    }
+
+    /// Binds the maps, and has Postgres judge each `where` and row policy, which only it can.
     pub async fn bind(&self, database: &Database, config: &Config) -> Result<Schema, DbError> {
         let tables = self.tables(&table_names(&config.maps))?;
-        let mut refused = HashMap::new();
-        let schema = bind(config, &tables, &refused);
+        let mut verdicts = HashMap::new();
+        let schema = bind(config, &tables, &verdicts);
         for (position, route) in schema.routes.iter().enumerate() {
-            let Some(map) = route.map.as_ref().ok().filter(|map| map.config.filter.is_some())
-            else {
-                continue;
-            };
-            match database.query(sql::load(&map.lookup, &[], &[])).await {
-                Err(error) if error.is_about_the_statement() => {
-                    refused.insert(position, format!("`where` is not valid SQL here: {error}"));
-                }
-                result => drop(result?),
+            let Ok(map) = &route.map else { continue };
+            let verdict = conditions::judge(database, map).await?;
+            if verdict != Verdict::default() {
+                verdicts.insert(position, verdict);
             }
         }
-        Ok(if refused.is_empty() { schema } else { bind(config, &tables, &refused) })
+        Ok(if verdicts.is_empty() { schema } else { bind(config, &tables, &verdicts) })
     }
 }

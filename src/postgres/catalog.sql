@@ -12,14 +12,38 @@ SELECT wanted.n, json_build_object(
     'has_triggers', effects.triggers,
     'cascades', effects.cascades,
     'row_security', t.relrowsecurity,
+    'policies', CASE WHEN t.relrowsecurity AND row_security_active(t.oid) THEN coalesce((
+        SELECT json_agg(json_build_object(
+            'oid', oid::int8,
+            'sql_name', quote_ident(polname),
+            'command', polcmd,
+            'permissive', polpermissive,
+            'tree', polqual::text
+        ) ORDER BY oid)
+        FROM pg_policy WHERE polrelid = t.oid AND EXISTS (
+            SELECT FROM unnest(polroles) AS role
+            WHERE CASE WHEN role = 0 THEN true ELSE pg_has_role(role, 'USAGE') END)
+    ), '[]') END,
     'sql_role', quote_ident(current_user),
     'may_select_all', has_table_privilege(t.oid, 'SELECT'),
     'may_insert', has_any_column_privilege(t.oid, 'INSERT'),
     'may_update', has_any_column_privilege(t.oid, 'UPDATE'),
     'may_delete', has_table_privilege(t.oid, 'DELETE'),
+    'time_zone', current_setting('TimeZone'),
+    'settings', (SELECT concat_ws(' ', current_setting('DateStyle'),
+        current_setting('IntervalStyle'), current_setting('extra_float_digits'),
+        current_setting('bytea_output'), current_setting('lc_monetary'))),
+    'login_settings', (
+        SELECT coalesce(string_agg(setting, ' ' ORDER BY setdatabase, setrole, setting), '')
+        FROM pg_db_role_setting, unnest(setconfig) AS setting
+        WHERE setdatabase IN (0, (SELECT oid FROM pg_database WHERE datname = current_database()))
+          AND setrole IN (0, (SELECT oid FROM pg_roles WHERE rolname = session_user))),
+    -- Not read, but it makes the catalog differ: a new function may be one that a `where` names.
+    'newest_function', (SELECT max(oid) FROM pg_proc),
     'server_version', current_setting('server_version_num')::int,
     -- The start time sets apart a restored or promoted server, which may lack cached rows.
-    'signature', encode(sha256(convert_to(concat_ws(' ', pg_postmaster_start_time(),
+    'signature', encode(sha256(convert_to(concat_ws(' ',
+        replace(to_json(pg_postmaster_start_time() AT TIME ZONE 'UTC') #>> '{}', 'T', ' ') || '+00',
         current_database(), t.oid, columns.signature, leaves.signature, effects,
         CASE WHEN t.relrowsecurity THEN concat(current_user, t.relforcerowsecurity, ARRAY(
             SELECT concat(oid, polqual, polroles) FROM pg_policy WHERE polrelid = t.oid ORDER BY oid
@@ -128,7 +152,11 @@ CROSS JOIN LATERAL (
                 AND to_jsonb(r) ->> 'prqual' IS NULL AND to_jsonb(r) ->> 'prattrs' IS NULL
              WHERE p.pubname = ($3::text[])[1]::name AND (p.puballtables OR r.oid IS NOT NULL)
                AND p.pubinsert AND p.pubupdate AND p.pubdelete AND p.pubtruncate
-               AND NOT p.pubviaroot
+               AND NOT (p.pubviaroot AND l.relispartition)
+               -- A partition's own filter holds even if its root is published whole.
+               AND NOT EXISTS (
+                   SELECT FROM pg_publication_rel own WHERE own.prpubid = p.oid AND own.prrelid = l.oid
+                   AND coalesce(to_jsonb(own) ->> 'prqual', to_jsonb(own) ->> 'prattrs') IS NOT NULL)
              ORDER BY r.oid LIMIT 1
             ) AS membership
     ) streamed

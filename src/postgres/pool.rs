@@ -1,11 +1,16 @@
 //! The connection pool, and pipelines of statements on one connection.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use deadpool_postgres::{Hook, HookError, Manager, Object, Pool, PoolError};
+use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
+use tokio_postgres::tls::TlsStream;
 use tokio_postgres::types::ToSql;
+use tokio_postgres::{Client, Connection, Socket};
 
+use super::settings::Settings;
 use super::statement::{Record, Statement};
 use super::{DbError, connect};
 use crate::config::{ConfigError, PostgresConfig, PostgresUrl};
@@ -13,22 +18,14 @@ use crate::config::{ConfigError, PostgresConfig, PostgresUrl};
 /// Clients choose which columns they write together, so the set of statements has no natural end.
 const MAX_PREPARED: usize = 512;
 
-/// The settings that decide a value's text form, whatever the server's defaults are.
-pub const TEXT_FORM: [(&str, &str); 6] = [
-    ("TimeZone", "UTC"),
-    ("DateStyle", "ISO,MDY"),
-    ("IntervalStyle", "postgres"),
-    ("extra_float_digits", "1"),
-    ("bytea_output", "hex"),
-    ("lc_monetary", "C"),
-];
-
 #[derive(Clone)]
 pub struct Database {
     pool: Pool,
+    client_config: Arc<tokio_postgres::Config>,
     pub tls: connect::ReloadableTls,
-    /// Behind a pooler, each transaction must bring its own settings.
-    local_settings: Option<String>,
+    settings: Arc<Settings>,
+    /// Connections that were made before this are not used again.
+    retired_before: Arc<Mutex<std::time::Instant>>,
     pub timeout: Duration,
 }
 
@@ -38,26 +35,18 @@ impl Database {
         url: &PostgresUrl,
         size: usize,
     ) -> Result<Self, ConfigError> {
-        let (client, tls) = connect::client_config(url)?;
+        let (client_config, tls) = connect::client_config(url)?;
         let tls = connect::ReloadableTls::new(url, tls);
-        let mut pool = Pool::builder(Manager::new(client, tls.clone())).max_size(size);
-        let settings = settings(config);
-        if !config.pooler {
-            let settings = settings.clone();
-            pool = pool.post_create(Hook::async_fn(move |client, _| {
-                let settings = settings.clone();
-                Box::pin(async move {
-                    client.batch_execute(&settings).await.map_err(HookError::Backend)
-                })
-            }));
-        }
-        let pool = pool.build().map_err(|error| ConfigError::new(error.to_string()))?;
-        Ok(Self {
-            pool,
-            tls,
-            local_settings: config.pooler.then_some(settings),
-            timeout: config.timeout,
-        })
+        let settings = Arc::new(Settings::new(config));
+        let retired_before = Arc::new(Mutex::new(std::time::Instant::now()));
+        let pool = Pool::builder(Manager::new(client_config.clone(), tls.clone()))
+            .max_size(size)
+            .post_create(set_up(settings.clone(), config.replica_url.as_ref() == Some(url)))
+            .pre_recycle(refuse_retired(retired_before.clone()))
+            .build()
+            .map_err(|error| ConfigError::new(error.to_string()))?;
+        let client_config = Arc::new(client_config);
+        Ok(Self { pool, client_config, tls, settings, retired_before, timeout: config.timeout })
     }
 
     pub async fn session(&self, deadline: Instant) -> Result<Session, DbError> {
@@ -65,22 +54,33 @@ impl Database {
             timeout_at(deadline, self.pool.get()).await.map_err(|_| DbError::timed_out())?;
         let client = client.map_err(|error| match error {
             PoolError::Backend(error) => DbError::from(error),
+            PoolError::PostCreateHook(HookError::Message(cause)) => DbError::unavailable(cause),
             other => DbError::unavailable(other.to_string()),
         })?;
         Ok(Session {
             client: Some(client),
-            pooled: self.local_settings.is_some(),
+            pooled: self.settings.is_behind_pooler(),
             reusable: true,
             deadline,
         })
     }
 
-    /// Opens a transaction. `mode` is what follows BEGIN, and may go on with further commands.
+    /// Opens a transaction on a session that the caller already has. `mode` is what follows BEGIN,
+    /// and may go on with further commands.
     pub fn begin(&self, mode: &str, then: &str) -> Statement {
-        Statement::command(format!(
-            "BEGIN {mode};{};{then}",
-            self.local_settings.as_deref().unwrap_or("")
-        ))
+        Statement::command(format!("BEGIN {mode};{};{then}", self.settings.for_transaction()))
+    }
+
+    /// A connection outside the pool, for a caller that must see the server's notices.
+    pub(super) async fn connect(
+        &self,
+    ) -> Result<(Client, Connection<Socket, impl TlsStream + Unpin + use<>>), DbError> {
+        Ok(self.client_config.connect(self.tls.clone()).await?)
+    }
+
+    /// From now on, only new sessions are handed out.
+    pub fn retire_connections(&self) {
+        *self.retired_before.lock() = std::time::Instant::now();
     }
 
     /// Runs one statement in a transaction of its own.
@@ -95,12 +95,12 @@ impl Database {
         mut statements: Vec<Statement>,
         deadline: Instant,
     ) -> Result<Vec<Vec<Record>>, DbError> {
-        let wrapped = statements.len() > 1 || self.local_settings.is_some();
+        let mut session = self.session(deadline).await?;
+        let wrapped = statements.len() > 1 || session.pooled;
         if wrapped {
             statements.insert(0, self.begin("ISOLATION LEVEL REPEATABLE READ", ""));
             statements.push(Statement::command("COMMIT"));
         }
-        let mut session = self.session(deadline).await?;
         let result = session.run(&statements).await;
         session.reusable |= result.as_ref().is_err_and(|e| !wrapped && !e.spoils_connection());
         let mut results = result?;
@@ -123,24 +123,28 @@ impl Database {
     }
 }
 
-fn settings(config: &PostgresConfig) -> String {
-    let scope = if config.pooler { "LOCAL" } else { "SESSION" };
-    let timeout = config.timeout.as_millis().to_string();
-    // Ends the transaction of a frozen proxy long before its intents expire.
-    let idle = (config.timeout * 3).as_millis().to_string();
-    let limits = [
-        ("statement_timeout", timeout.as_str()),
-        ("idle_in_transaction_session_timeout", idle.as_str()),
-        ("plan_cache_mode", "force_generic_plan"),
-        ("jit", "off"),
-    ];
-    let set = |(name, value): &(&str, &str)| format!("SET {scope} {name} = '{value}';");
-    format!(
-        "{} SELECT set_config('synchronous_commit', 'on', {}) \
-         WHERE current_setting('synchronous_commit') = 'off'",
-        TEXT_FORM.iter().chain(&limits).map(set).collect::<String>(),
-        config.pooler
-    )
+fn set_up(settings: Arc<Settings>, may_be_standby: bool) -> Hook {
+    Hook::async_fn(move |client, _| {
+        let settings = settings.clone();
+        Box::pin(async move {
+            let server = settings.set_up(client).await.map_err(HookError::Backend)?;
+            // Its rows may be of any age.
+            if server.is_standby && !may_be_standby {
+                let fault = "`postgres.url` leads to a standby; point it at the primary";
+                return Err(HookError::message(fault));
+            }
+            Ok(())
+        })
+    })
+}
+
+fn refuse_retired(retired_before: Arc<Mutex<std::time::Instant>>) -> Hook {
+    Hook::sync_fn(move |_, metrics| {
+        if metrics.created < *retired_before.lock() {
+            return Err(HookError::message("the connection is retired"));
+        }
+        Ok(())
+    })
 }
 
 /// A connection on loan. It goes back to the pool only if it is known to be idle.

@@ -1,116 +1,149 @@
-//! The publication, and what else Postgres needs before it can be followed.
+//! The publication. The proxy changes only its own, and only reads any other.
 
 use tokio::time::Instant;
 use tokio_postgres::error::SqlState;
 
-use super::connect::APPLICATION_NAME;
+use super::prerequisites::ALTERNATIVE;
+pub use super::prerequisites::{missing_prerequisites, standby_hazard};
 use super::statement::{Param, Statement};
 use super::{Database, DbError, ErrorKind};
 use crate::mapping::schema::Schema;
 use crate::mapping::table::quote;
 
-const ALTERNATIVE: &str = "If nothing but the proxy writes these tables, set source = \"proxy-only\" \
-                           under [changes] instead.";
+/// A publication is the proxy's if it has this name or this comment.
+const DEFAULT_NAME: &str = "throughline";
+const COMMENT: &str = "Managed by Throughline";
 
-/// What stands in the way of logical replication, each with its fix. `role` is the user of the
-/// replication connection.
-pub async fn missing_prerequisites(
-    database: &Database,
-    role: Option<&str>,
-) -> Result<Vec<String>, DbError> {
-    let sql = "SELECT current_setting('wal_level'), current_setting('server_version_num')::int8,
-            quote_ident(rolname),
-            rolreplication OR rolsuper OR EXISTS (SELECT FROM pg_roles managed
-                WHERE managed.rolname = 'rds_replication' AND pg_has_role(r.oid, managed.oid, 'USAGE')),
-            has_function_privilege((SELECT min(oid) FROM pg_proc
-                WHERE proname = 'pg_logical_emit_message' AND proargtypes[2] = 'text'::regtype), 'EXECUTE'),
-            quote_ident(current_user)
-        FROM pg_roles r WHERE rolname = coalesce(nullif($1[1], ''), current_user)";
-    let records = database.query(Statement::new(sql, vec![Param::one(role.unwrap_or(""))])).await?;
-    let Some(record) = records.first() else {
-        return Ok(vec![format!("the replication role \"{}\" does not exist", role.unwrap_or(""))]);
-    };
-    let text = |index| record.text(index).unwrap_or_default();
-    let mut faults = Vec::new();
-    if record.integer(1) < Some(140_000) {
-        faults.push("following the WAL needs Postgres 14 or later.".to_owned());
-    }
-    if text(0) != "logical" {
-        faults.push(format!(
-            "wal_level is '{}', so Postgres does not stream row changes. Fix, then restart Postgres:\n    \
-             ALTER SYSTEM SET wal_level = logical;",
-            text(0)
-        ));
-    }
-    if !record.is_true(3) {
-        let role = text(2);
-        faults.push(format!(
-            "role {role} may not read the WAL. Fix:\n    ALTER ROLE {role} REPLICATION;"
-        ));
-    }
-    if !record.is_true(4) {
-        let role = text(5);
-        faults.push(format!(
-            "role {role} may not write heartbeats. Fix:\n    \
-             GRANT EXECUTE ON FUNCTION pg_logical_emit_message(boolean, text, text) TO {role};"
-        ));
-    }
-    Ok(faults.into_iter().map(|fault| format!("{fault}\n{ALTERNATIVE}")).collect())
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Owner {
+    /// There is no such publication.
+    Nobody,
+    Proxy,
+    Another,
 }
 
-/// Says why, if Postgres would count the follower as a synchronous standby.
-pub async fn standby_hazard(database: &Database) -> Result<Option<String>, DbError> {
-    let sql = "SELECT current_setting('synchronous_standby_names')";
-    let records = database.query(Statement::new(sql, Vec::new())).await?;
-    let setting = records.first().and_then(|record| record.text(0)).unwrap_or_default();
-    let mut names = setting.split([',', '(', ')', ' ', '\t', '\n', '"']);
-    Ok(names.any(|name| name == "*" || name.eq_ignore_ascii_case(APPLICATION_NAME)).then(|| {
-        format!(
-            "synchronous_standby_names is '{setting}', which matches the proxy, so commits would wait \
-             for it; list the real standbys by name"
-        )
-    }))
+pub async fn owner(database: &Database, name: &str) -> Result<Owner, DbError> {
+    let sql = "SELECT obj_description(oid, 'pg_publication') FROM pg_publication
+        WHERE pubname = $1[1]::name";
+    let found = database.query(Statement::new(sql, vec![Param::one(name)])).await?;
+    Ok(match found.first() {
+        None => Owner::Nobody,
+        Some(record) if name == DEFAULT_NAME || record.text(0) == Some(COMMENT) => Owner::Proxy,
+        Some(_) => Owner::Another,
+    })
 }
 
-/// The SQL that publishes the schema's tables; none if all are published. Only tables whose replica
-/// identity holds their key get this far, so publishing cannot make an UPDATE fail.
-pub async fn sql_to_publish(
-    database: &Database,
-    schema: &Schema,
-    name: &str,
-) -> Result<Option<String>, DbError> {
-    let leaves = schema.relations().into_iter().flat_map(|relation| &relation.table.leaves);
-    let mut missing: Vec<_> =
-        leaves.filter(|l| l.membership.is_none()).map(|l| l.sql_name.as_str()).collect();
-    missing.sort_unstable();
-    missing.dedup();
-    if missing.is_empty() {
-        return Ok(None);
-    }
-    // Row filters and column lists arrived in Postgres 15, hence the detour through JSON.
-    let sql = "SELECT pubinsert AND pubupdate AND pubdelete AND pubtruncate AND NOT pubviaroot,
-            (SELECT string_agg(prrelid::regclass::text, ', ') FROM pg_publication_rel r
-             WHERE prpubid = p.oid AND prrelid::regclass = ANY ($2::regclass[])
-               AND coalesce(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') IS NOT NULL)
-        FROM pg_publication p WHERE pubname = $1[1]::name";
-    let names = Param::text(missing.iter().map(|table| Some(table.to_string().into())));
-    let found = database.query(Statement::new(sql, vec![Param::one(name), names])).await?;
-    let (name, tables) = (quote(name), missing.join(", "));
-    let add = format!("ALTER PUBLICATION {name} ADD TABLE {tables};");
-    Ok(Some(match found.first().map(|record| (record.is_true(0), record.text(1))) {
-        None => format!("CREATE PUBLICATION {name} FOR TABLE {tables};"),
-        Some((true, None)) => add,
-        Some((true, Some(filtered))) => {
-            format!("ALTER PUBLICATION {name} DROP TABLE {filtered}; {add}")
+pub fn read_only_warning(name: &str) -> String {
+    format!(
+        "publication {} is not the proxy's, so it is only read: its owner must add each new table or \
+         partition. {}",
+        quote(name),
+        how_to_adopt(name)
+    )
+}
+
+/// Earlier versions left no comment on a publication that they created.
+pub fn how_to_adopt(name: &str) -> String {
+    format!(
+        "If nothing but the proxy reads it, as when an earlier version created it, hand it over:\n    {}",
+        sql_to_mark(name)
+    )
+}
+
+fn sql_to_mark(name: &str) -> String {
+    format!("COMMENT ON PUBLICATION {} IS '{COMMENT}';", quote(name))
+}
+
+/// How a publication falls short of carrying every change of the mapped tables.
+struct Gap {
+    owner: Owner,
+    /// The tables whose changes it lacks, as an SQL list.
+    tables: String,
+    /// Those of them that it has, but under a row filter or a column list.
+    filtered: Option<String>,
+    /// It leaves out a kind of change, or names a partition's changes after its root.
+    has_wrong_options: bool,
+}
+
+impl Gap {
+    async fn find(
+        database: &Database,
+        schema: &Schema,
+        name: &str,
+    ) -> Result<Option<Self>, DbError> {
+        let leaves = schema.relations().into_iter().flat_map(|relation| &relation.table.leaves);
+        let mut missing: Vec<_> =
+            leaves.filter(|l| l.membership.is_none()).map(|l| l.sql_name.as_str()).collect();
+        missing.sort_unstable();
+        missing.dedup();
+        if missing.is_empty() {
+            return Ok(None);
         }
-        Some((false, _)) => format!(
-            "ALTER PUBLICATION {name} SET (publish = 'insert, update, delete, truncate', \
-             publish_via_partition_root = false);"
-        ),
-    }))
+        // Row filters and column lists arrived in Postgres 15, hence the detour through JSON.
+        let sql = "SELECT NOT (pubinsert AND pubupdate AND pubdelete AND pubtruncate)
+                OR pubviaroot AND EXISTS (
+                    SELECT FROM pg_class WHERE oid::regclass = ANY ($2::regclass[]) AND relispartition),
+                (SELECT string_agg(prrelid::regclass::text, ', ') FROM pg_publication_rel r
+                 WHERE prpubid = p.oid AND prrelid::regclass = ANY ($2::regclass[])
+                   AND coalesce(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') IS NOT NULL)
+            FROM pg_publication p WHERE pubname = $1[1]::name";
+        let names = Param::text(missing.iter().map(|table| Some(table.to_string().into())));
+        let found = database.query(Statement::new(sql, vec![Param::one(name), names])).await?;
+        Ok(Some(Self {
+            owner: owner(database, name).await?,
+            tables: missing.join(", "),
+            filtered: found.first().and_then(|record| record.text(1)).map(str::to_owned),
+            has_wrong_options: found.first().is_some_and(|record| record.is_true(0)),
+        }))
+    }
+
+    /// Only tables whose replica identity holds their key get this far, so publishing them cannot
+    /// make an UPDATE fail.
+    fn sql_to_close(&self, name: &str) -> String {
+        let (quoted, tables) = (quote(name), &self.tables);
+        if self.owner == Owner::Nobody {
+            return format!(
+                "CREATE PUBLICATION {quoted} FOR TABLE {tables}; {}",
+                sql_to_mark(name)
+            );
+        }
+        let alter = format!("ALTER PUBLICATION {quoted}");
+        match &self.filtered {
+            _ if self.has_wrong_options => format!(
+                "{alter} SET (publish = 'insert, update, delete, truncate', \
+                 publish_via_partition_root = false);"
+            ),
+            Some(filtered) => format!("{alter} DROP TABLE {filtered}; {alter} ADD TABLE {tables};"),
+            None => format!("{alter} ADD TABLE {tables};"),
+        }
+    }
+
+    /// For a publication that is another's. It suggests no SQL that would undo its owner's choices.
+    fn refusal(&self, name: &str) -> String {
+        let (cause, or_add) = match &self.filtered {
+            _ if self.has_wrong_options => {
+                ("its `publish` or `publish_via_partition_root` option hides", String::new())
+            }
+            Some(_) => ("a row filter or a column list hides", String::new()),
+            None => (
+                "it lacks",
+                format!(
+                    "\nOr, if its other readers can take them:\n    {}",
+                    self.sql_to_close(name)
+                ),
+            ),
+        };
+        format!(
+            "publication {} is not the proxy's, so it is only read, and {cause} changes of {}. Set \
+             `postgres.publication` to an unused name, and the proxy makes one of its own. {}{or_add}",
+            quote(name),
+            self.tables,
+            how_to_adopt(name)
+        )
+    }
 }
 
-/// Publishes what is missing. The inner error says what someone with more rights must run.
+/// Publishes what is missing. The inner error says what someone else must do.
 pub async fn publish(
     database: &Database,
     schema: &Schema,
@@ -134,9 +167,13 @@ async fn publish_then(
     name: &str,
     ending: &str,
 ) -> Result<Result<(), String>, DbError> {
-    let Some(sql) = sql_to_publish(database, schema, name).await? else {
+    let Some(gap) = Gap::find(database, schema, name).await? else {
         return Ok(Ok(()));
     };
+    if gap.owner == Owner::Another {
+        return Ok(Err(gap.refusal(name)));
+    }
+    let sql = gap.sql_to_close(name);
     match alter(database, &sql, ending).await {
         // Another proxy got there first.
         Err(error)
@@ -162,12 +199,20 @@ pub async fn release_keyless_tables(database: &Database, name: &str) -> Result<(
     let Some(tables) = found.first().and_then(|record| record.text(0)) else {
         return Ok(());
     };
+    if owner(database, name).await? != Owner::Proxy {
+        return Ok(());
+    }
     alter(database, &format!("ALTER PUBLICATION {} DROP TABLE {tables};", quote(name)), "COMMIT")
         .await
 }
 
-pub async fn remove(database: &Database, name: &str) -> Result<(), DbError> {
-    alter(database, &format!("DROP PUBLICATION IF EXISTS {};", quote(name)), "COMMIT").await
+/// Drops the publication if it is the proxy's. Returns whose it was.
+pub async fn remove(database: &Database, name: &str) -> Result<Owner, DbError> {
+    let owner = owner(database, name).await?;
+    if owner == Owner::Proxy {
+        alter(database, &format!("DROP PUBLICATION IF EXISTS {};", quote(name)), "COMMIT").await?;
+    }
+    Ok(owner)
 }
 
 async fn alter(database: &Database, sql: &str, ending: &str) -> Result<(), DbError> {

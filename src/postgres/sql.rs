@@ -4,9 +4,11 @@
 use bytes::Bytes;
 
 use super::statement::{Param, Record, Statement};
+use super::text_form::convert;
 use crate::mapping::map::{Form, Lookup, Relation, Row};
 use crate::mapping::shape::Assignments;
-use crate::mapping::table::{Column, oid, quote};
+use crate::mapping::table::{Column, Table, oid, quote};
+use crate::sabotage;
 
 const NOW_MS: &str = "(extract(epoch FROM statement_timestamp()) * 1000)::int8";
 
@@ -15,6 +17,10 @@ const ABSENCE_LOCK_SPACE: i32 = 0x544c_696e;
 
 /// The prefix of the logical message that carries a write's token.
 pub const TOKEN_MESSAGE: &str = "throughline.token";
+
+/// The prefix of the logical message that says that a statement has met a partition which the proxy
+/// did not know of. It holds the oids of the table and of the partition.
+pub const UNKNOWN_PARTITION_MESSAGE: &str = "throughline.partition";
 
 /// One row of any statement here.
 pub struct Found {
@@ -55,7 +61,7 @@ pub fn all_fields(relation: &Relation) -> Vec<usize> {
 
 pub fn load(lookup: &Lookup, fields: &[usize], keys: &[&[Bytes]]) -> Statement {
     let batch = Batch::new(lookup, keys, &[]);
-    let (table, output) = (&lookup.relation.table.sql_name, output(&lookup.relation, fields));
+    let (table, output) = (rows_of(&lookup.relation.table), output(&lookup.relation, fields));
     let sql = format!(
         "/* throughline load */ SELECT tl_n, {output} FROM {}, {table} WHERE {}",
         batch.source,
@@ -69,7 +75,7 @@ pub fn lock(lookup: &Lookup, keys: &[&[Bytes]], locking: Locking) -> Statement {
     let batch = Batch::new(lookup, keys, &[]);
     let relation = &lookup.relation;
     let (output, source) = (output(relation, &all_fields(relation)), batch.source);
-    let row = format!("FROM {} WHERE {}", relation.table.sql_name, condition(lookup));
+    let row = format!("FROM {} WHERE {}", rows_of(&relation.table), condition(lookup));
     let skip = if locking == Locking::Skip { "SKIP LOCKED" } else { "" };
     // Even after a wait, a row that was deleted and inserted again is not returned. It exists, though.
     let sql = format!(
@@ -180,10 +186,14 @@ impl Batch {
             let raw = column.is_bytea() && form == Form::Text;
             params.push(if raw { Param::bytea(values) } else { Param::text(values) });
             let input = match form {
-                Form::Text => format!("{name}::{base_type}"),
-                Form::Json => format!(
-                    "(SELECT v FROM json_to_record(json_build_object('v', {name}::json)) \
+                Form::Text if raw => name.clone(),
+                Form::Text => convert(column, format!("{name}::{base_type}")),
+                Form::Json => convert(
+                    column,
+                    format!(
+                        "(SELECT v FROM json_to_record(json_build_object('v', {name}::json)) \
                      AS tl_json(v {base_type}))"
+                    ),
                 ),
                 Form::UnixMillis => {
                     format!("(timestamptz 'epoch' + {name}::int8 * interval '1 ms')::{base_type}")
@@ -220,7 +230,8 @@ fn version(relation: &Relation) -> String {
         return format!("{}.xmin::text", relation.table.sql_name);
     }
     let columns = all_fields(relation).into_iter().map(|field| relation.column_of(field));
-    let columns = list(columns.filter(|column| column.may_select).map(Column::sql_name));
+    let text = |column: &Column| convert(column, format!("{}::text", column.sql_name()));
+    let columns = list(columns.filter(|column| column.may_select).map(text));
     format!("(hashtext(ROW({columns})::text) & 2147483647 | 1)::text")
 }
 
@@ -244,10 +255,14 @@ fn projection(relation: &Relation, fields: &[usize], version: &str) -> String {
             }
             Form::Text if column.base_oid == oid::UUID => format!("{name}::text"),
             // concat uses the type's output function; a cast spells booleans and others differently.
-            Form::Text => format!("CASE WHEN num_nulls({name}) = 0 THEN concat({name}) END"),
-            Form::Json => format!("to_json({name})::text"),
+            Form::Text => {
+                convert(column, format!("CASE WHEN num_nulls({name}) = 0 THEN concat({name}) END"))
+            }
+            Form::Json => convert(column, format!("to_json({name})::text")),
+            // A timestamp without a zone is in the session's, as when SQL compares it with now().
             Form::UnixMillis => format!(
-                "CASE WHEN isfinite({name}) THEN (extract(epoch FROM {name}) * 1000)::int8::text \
+                "CASE WHEN isfinite({name}) \
+                 THEN (extract(epoch FROM {name}::timestamptz) * 1000)::int8::text \
                  WHEN {name} < 'epoch' THEN '0' END"
             ),
         }
@@ -255,7 +270,39 @@ fn projection(relation: &Relation, fields: &[usize], version: &str) -> String {
     let expires = relation.fields.iter().any(|field| field.form == Form::UnixMillis);
     let now = if expires { NOW_MS } else { "0::int8" };
     let leading = [format!("{version} AS tl_version"), now.to_owned()];
-    list(leading.into_iter().chain(fields.iter().map(cell)))
+    let report = report_unknown_partition(&relation.table);
+    list(leading.into_iter().chain(fields.iter().map(cell)).chain(report))
+}
+
+/// A partition may come and go between two readings of the catalog, and leave no trace but a cached
+/// row. So a statement that meets one tells the follower.
+fn report_unknown_partition(table: &Table) -> Option<String> {
+    if !table.is_partitioned() || !table.is_published() || !sabotage::holds("unknown-partition") {
+        return None;
+    }
+    let root = table.oid;
+    let known = list(table.leaves.iter().map(|leaf| leaf.oid.to_string()));
+    let is_unknown = |leaf| format!("{leaf} <> ALL ('{{{known}}}'::oid[])");
+    let report = |leaf| {
+        format!("pg_logical_emit_message(true, '{UNKNOWN_PARTITION_MESSAGE}', '{root} ' || {leaf})")
+    };
+    Some(if table.may_select_all {
+        format!("CASE WHEN {} THEN {} END IS NULL", is_unknown("tableoid"), report("tableoid"))
+    } else {
+        // A role with grants on single columns may not ask where a row is.
+        format!(
+            "(SELECT count({}) FROM pg_partition_tree({root}::oid) WHERE isleaf AND {})",
+            report("relid::oid"),
+            is_unknown("relid::oid")
+        )
+    })
+}
+
+/// Leaves out inheritance children. A map is refused once the catalog shows one, but one that came
+/// and went unseen would leave its rows in the cache.
+fn rows_of(table: &Table) -> String {
+    let only = if table.is_partitioned() { "" } else { "ONLY " };
+    format!("{only}{}", table.sql_name)
 }
 
 fn list(items: impl Iterator<Item = String>) -> String {

@@ -44,6 +44,11 @@ impl Param {
         Self { array_type: Type::BYTEA_ARRAY, ..Self::text(values) }
     }
 
+    /// SQL reads these as `$n::oid[]`.
+    pub fn oids(oids: &[u32]) -> Self {
+        Self::text(oids.iter().map(|oid| Some(oid.to_string().into())))
+    }
+
     /// A single text, which SQL reads as `$n[1]`.
     pub fn one(text: &str) -> Self {
         Self::text([Some(Bytes::copy_from_slice(text.as_bytes()))].into_iter())

@@ -5,7 +5,9 @@ use crate::cache::Cache;
 use crate::cache::behind::landed;
 use crate::config::Source;
 use crate::follower::Opening;
+use crate::mapping::fit;
 use crate::mapping::schema::Schema;
+use crate::postgres::publication::Owner;
 use crate::postgres::statement::Statement;
 use crate::postgres::{Database, DbError, publication};
 
@@ -13,14 +15,10 @@ use crate::postgres::{Database, DbError, publication};
 const SLOTS_WANTED: i64 = 2;
 
 pub async fn check(cache: &Cache, report: &mut Report) -> Result<(), DbError> {
-    let sql = "SELECT current_setting('server_version'), current_user::text, pg_is_in_recovery()";
+    let sql = "SELECT current_setting('server_version'), current_user::text";
     for server in cache.control.query(Statement::new(sql, Vec::new())).await? {
         let text = |index| server.text(index).unwrap_or_default();
         report.ok(format!("Postgres {} accepts the role {}", text(0), text(1)));
-        if server.is_true(2) {
-            report.fault("`postgres.url` leads to a standby; point it at the primary");
-            return Ok(());
-        }
     }
     if let Some(standby) = cache.standby() {
         check_standby(standby, report).await;
@@ -60,6 +58,16 @@ fn check_maps(schema: &Schema, report: &mut Report) {
             route.map.as_ref().err(),
         );
     }
+    for map in schema.maps() {
+        let table = &map.lookup.relation.table;
+        if fit::expires_in_local_time(&map.config, table) {
+            report.warn(format!(
+                "map '{}': `expires_at_column` has no time zone, so it is read as {} time, as SQL \
+                 would. If it holds UTC, make it timestamptz, or set the role's timezone to UTC",
+                map.config.key, table.time_zone
+            ));
+        }
+    }
     for relation in schema.relations().into_iter().filter(|relation| relation.table.row_security) {
         report.warn(format!(
             "{} has row security: every client sees the rows that the proxy's role sees",
@@ -81,6 +89,9 @@ async fn check_following(
         .expect("no commit will wait for the proxy", publication::standby_hazard(database).await?);
     let refusal = publication::rehearse(database, schema, &postgres.publication).await?.err();
     report.expect("the mapped tables are published, or the role may publish them", refusal);
+    if publication::owner(database, &postgres.publication).await? == Owner::Another {
+        report.warn(publication::read_only_warning(&postgres.publication));
+    }
     if missing.is_empty() {
         let failure = Opening::connect(&postgres).await.err().map(|error| {
             format!(
