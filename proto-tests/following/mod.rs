@@ -2,6 +2,7 @@
 
 mod changes;
 mod deploys;
+mod publications;
 mod recovery;
 mod schema;
 mod setup;

@@ -7,7 +7,7 @@ use anyhow::bail;
 use tokio_postgres::error::SqlState;
 
 use crate::cache::{Cache, heartbeat};
-use crate::postgres::publication;
+use crate::postgres::publication::{self, Owner};
 use crate::postgres::statement::{Param, Statement};
 
 pub struct Heartbeat {
@@ -32,6 +32,13 @@ pub async fn beat(cache: Arc<Cache>, heartbeat: Option<Heartbeat>) -> anyhow::Re
     }
     let _ = publication::release_keyless_tables(&cache.control, &name).await;
     Ok(())
+}
+
+pub async fn warn_of_anothers_publication(cache: &Cache) {
+    let name = cache.config().postgres.publication.clone();
+    if let Ok(Owner::Another) = publication::owner(&cache.control, &name).await {
+        tracing::warn!("{}", publication::read_only_warning(&name));
+    }
 }
 
 pub async fn refuse_to_be_a_standby(cache: &Cache) -> anyhow::Result<()> {

@@ -11,7 +11,8 @@ use super::pgoutput::{self, Cell, Message};
 use crate::cache::heartbeat::HEARTBEAT_MESSAGE;
 use crate::cache::scripts::MAX_KEYS;
 use crate::mapping::schema::{Dependent, Schema};
-use crate::postgres::sql::TOKEN_MESSAGE;
+use crate::mapping::table::Leaf;
+use crate::postgres::sql::{TOKEN_MESSAGE, UNKNOWN_PARTITION_MESSAGE};
 use crate::resp::parse_integer;
 
 const MAX_KEY_BYTES: usize = 4 << 20;
@@ -67,6 +68,13 @@ impl Decoder {
         }
     }
 
+    /// For a new stream, which starts between transactions and describes each table again.
+    pub fn start_over(&mut self) {
+        self.columns.clear();
+        self.sources.clear();
+        self.heartbeat_us = None;
+    }
+
     pub fn decode(&mut self, event: ReplicationEvent, changes: &mut Changes) -> anyhow::Result<()> {
         match event {
             ReplicationEvent::Begin { xid, .. } => (self.xid, self.token) = (xid, Bytes::new()),
@@ -79,6 +87,7 @@ impl Decoder {
                         self.heartbeat_us =
                             content.strip_prefix(self.scope.as_bytes()).and_then(parse_integer);
                     }
+                    UNKNOWN_PARTITION_MESSAGE => self.decode_unknown_partition(&content, changes),
                     _ => {}
                 }
             }
@@ -94,6 +103,20 @@ impl Decoder {
             _ => {}
         }
         Ok(())
+    }
+
+    /// Some proxy may have cached a row of this partition. If the schema has the partition, the
+    /// catalog will show its end. If not, it may be gone already.
+    fn decode_unknown_partition(&self, content: &[u8], changes: &mut Changes) {
+        let mut oids = content.split(|&byte| byte == b' ').map(parse_integer);
+        let (Some(Some(root)), Some(Some(partition))) = (oids.next(), oids.next()) else { return };
+        for Dependent { map, relation, .. } in &self.schema.dependents {
+            let is_known = |leaf: &Leaf| i64::from(leaf.oid) == partition;
+            if i64::from(relation.table.oid) == root && !relation.table.leaves.iter().any(is_known)
+            {
+                changes.spoiled.insert(map.fingerprint);
+            }
+        }
     }
 
     fn decode_rows(&mut self, message: Message, changes: &mut Changes) {

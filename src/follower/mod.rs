@@ -4,6 +4,7 @@ mod beat;
 mod changes;
 mod lease;
 pub mod pgoutput;
+mod settling;
 mod slot;
 mod stream;
 mod term;

@@ -1,5 +1,6 @@
 //! Opens the WAL stream on a temporary slot, which vanishes with its connection.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
@@ -17,6 +18,10 @@ const SLOT_PREFIX: &str = "throughline_";
 const BUFFERED_EVENTS: usize = 4;
 /// An heir replays whatever came after the last report.
 const REPORT_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Every membership that exists, spelled as in `catalog.sql`.
+const MEMBERSHIPS: &str = "SELECT concat(p.oid, '/', p.xmin, '/', r.oid) FROM pg_publication p, \
+    LATERAL (SELECT oid FROM pg_publication_rel WHERE prpubid = p.oid UNION ALL SELECT NULL) r";
 
 /// A replication connection to the primary that has no slot yet.
 pub struct Opening {
@@ -44,7 +49,10 @@ impl Opening {
         config.publication = publication.into();
         let settings =
             TEXT_FORM.iter().chain(&[("client_encoding", "UTF8"), ("statement_timeout", "0")]);
-        let options: String = settings.map(|(name, value)| format!(" -c {name}={}", value.replace(" ", ""))).collect();
+        // A space would end the option.
+        let option =
+            |(name, value): &(&str, &str)| format!(" -c {name}={}", value.replace(' ', ""));
+        let options: String = settings.map(option).collect();
         let options = config.options.take().unwrap_or_default() + &options;
 
         let config = config
@@ -67,10 +75,13 @@ impl Opening {
             );
             let _ = self.connection.0.simple_query(&sql).await;
         }
+        let memberships = self.connection.0.simple_query(MEMBERSHIPS).await?;
+        let cells = memberships.into_iter().flatten().flatten();
+        let memberships = cells.map(|cell| String::from_utf8_lossy(&cell).into_owned()).collect();
         let slot = &self.slot;
         let sql =
             format!("CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput NOEXPORT_SNAPSHOT");
-        self.start(&sql).await
+        self.start(&sql, memberships).await
     }
 
     /// Goes on from the last position that the slot's follower has applied.
@@ -78,15 +89,19 @@ impl Opening {
         ensure!(is_slot_name(source), "the trust record names an odd slot");
         let sql =
             format!("SELECT pg_copy_logical_replication_slot('{source}', '{}', true)", self.slot);
-        self.start(&sql).await
+        self.start(&sql, HashSet::new()).await
     }
 
-    async fn start(mut self, make_slot: &str) -> anyhow::Result<Stream> {
+    async fn start(
+        mut self,
+        make_slot: &str,
+        older_memberships: HashSet<String>,
+    ) -> anyhow::Result<Stream> {
         let Connection(client) = &mut self.connection;
         client.simple_query(make_slot).await.context("cannot make a replication slot")?;
         client.start().await?;
         client.wait_started().await?;
-        Ok(Stream::new(self.connection, self.slot))
+        Ok(Stream::new(self.connection, self.slot, older_memberships))
     }
 }
 

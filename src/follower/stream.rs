@@ -1,5 +1,6 @@
 //! The open WAL stream, read ahead by a bounded number of bytes. The server holds the rest.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow};
@@ -25,25 +26,48 @@ impl Drop for Connection {
 
 pub struct Stream {
     pub slot: String,
+    /// Memberships of publications that are older than every transaction that it carries.
+    pub older_memberships: HashSet<String>,
+    /// Taken from `events`, and not yet given out.
+    first: Option<ReplicationEvent>,
     events: mpsc::Receiver<Buffered>,
     applied: watch::Sender<Lsn>,
     _reader: AbortOnDropHandle<()>,
 }
 
 impl Stream {
-    pub fn new(connection: Connection, slot: String) -> Self {
+    pub fn new(connection: Connection, slot: String, older_memberships: HashSet<String>) -> Self {
         let ((buffer, events), applied) = (Buffer::new(), watch::Sender::new(Lsn::ZERO));
         let reader = tokio::spawn(read_ahead(connection, buffer, applied.subscribe()));
-        Self { slot, events, applied, _reader: AbortOnDropHandle::new(reader) }
+        Self {
+            slot,
+            older_memberships,
+            first: None,
+            events,
+            applied,
+            _reader: AbortOnDropHandle::new(reader),
+        }
     }
 
     /// Safe to cancel.
     pub async fn next(&mut self) -> Event {
+        if let Some(first) = self.first.take() {
+            return Ok(first);
+        }
         self.events.recv().await.ok_or_else(|| anyhow!("the WAL stream ended"))?.0
     }
 
     pub fn next_if_ready(&mut self) -> Option<Event> {
-        Some(self.events.try_recv().ok()?.0)
+        self.first.take().map(Ok).or_else(|| Some(self.events.try_recv().ok()?.0))
+    }
+
+    /// Returns once the sender has reached the slot's position. Nothing before that is a change.
+    pub async fn wait_for_transaction(&mut self) -> anyhow::Result<()> {
+        while self.first.is_none() {
+            let event = self.next().await?;
+            self.first = matches!(event, ReplicationEvent::Begin { .. }).then_some(event);
+        }
+        Ok(())
     }
 
     /// Lets the server forget what comes before `position`.

@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::beat::{Heartbeat, beat, check_stream};
+use super::beat::{Heartbeat, beat, check_stream, warn_of_anothers_publication};
 use super::changes::{Changes, Decoder};
 use super::lease::{Announce, Lease};
 use super::stream::Stream;
@@ -81,9 +81,14 @@ impl<'a> Term<'a> {
 
     async fn follow_and_hand_over(&mut self, stop: &CancellationToken) -> anyhow::Result<()> {
         self.introduce().await?;
+        if self.stream.is_some() {
+            warn_of_anothers_publication(self.cache).await;
+        }
         while !stop.is_cancelled() {
+            self.settle().await?;
             self.round(stop).await?;
         }
+        self.vouching.settling.abandon();
         if self.stream.is_some() {
             self.lease.edit(Announce::Election, &[("handover", "1")]).await?;
             // The slot must live until it is copied. The heir ends this by taking the lease.
@@ -108,6 +113,22 @@ impl<'a> Term<'a> {
         Ok(())
     }
 
+    /// Moves to a new stream where a newly published table needs one. It repeats a little of the old.
+    async fn settle(&mut self) -> anyhow::Result<()> {
+        let Some(stream) = &self.stream else { return Ok(()) };
+        self.vouching.settling.use_schema(&self.schema);
+        let Some(successor) = self.vouching.settling.advance(self.cache, stream)? else {
+            return Ok(());
+        };
+        // A beat that is under way would take the loss of the old slot for a failover.
+        self.beat.shutdown().await;
+        self.lease.edit(Announce::Nothing, &[("slot", &successor.slot)]).await?;
+        self.stream = Some(successor);
+        self.decoder.start_over();
+        tracing::info!("renewed the WAL stream for a newly published table");
+        Ok(())
+    }
+
     async fn round(&mut self, stop: &CancellationToken) -> anyhow::Result<()> {
         if std::mem::take(&mut self.lease.reset) {
             self.vouching.forget();
@@ -122,7 +143,9 @@ impl<'a> Term<'a> {
         self.follow_schema().await?;
         let wake = match () {
             () if self.vouching.is_purging() || self.lease.reset => None,
-            () if self.vouching.is_settling() => Some(self.next_beat.min(Instant::now() + POLL)),
+            () if self.vouching.settling.is_under_way() => {
+                Some(self.next_beat.min(Instant::now() + POLL))
+            }
             () => Some(self.next_beat),
         };
         let changes = self.receive(wake, stop).await?;
@@ -212,8 +235,8 @@ impl<'a> Term<'a> {
             self.wait_until_visible(&changes.xids).await?;
             aside::note_streamed(&self.lease.shards, &self.schema, changes.keys.keys()).await?;
             self.lease.invalidate(&changes.keys.into_iter().collect::<Vec<_>>()).await?;
-            self.vouching.withdraw(self.lease, |map| changes.spoiled.contains(&map)).await?;
         }
+        self.vouching.withdraw(self.lease, |map| changes.spoiled.contains(&map)).await?;
         let Some((stream, (at_us, position))) = self.stream.as_ref().zip(changes.heartbeat) else {
             return Ok(());
         };

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use metrics::counter;
 
 use super::lease::{Announce, Lease};
-use super::visibility::{Horizon, Snapshot};
+use super::settling::Settling;
 use crate::cache::Cache;
 use crate::cache::key_scan::KeyScan;
 use crate::cache::record::map_field;
@@ -19,10 +19,7 @@ pub struct Vouching {
     streamed: bool,
     vouched: HashSet<u64>,
     purge: Option<(KeyScan, usize)>,
-    /// Memberships of the publication that are older than every running transaction. One that began
-    /// earlier may have changed rows that the stream will never carry.
-    settled: HashSet<String>,
-    settling: Option<(Horizon, Vec<String>)>,
+    pub settling: Settling,
 }
 
 impl Vouching {
@@ -30,15 +27,11 @@ impl Vouching {
     pub fn new(streamed: bool, inherited: HashSet<u64>, schema: &Schema) -> Self {
         let maps = schema.maps().filter(|map| inherited.contains(&map.fingerprint));
         let settled = maps.filter_map(|map| memberships(schema, map)).flatten().collect();
-        Self { streamed, vouched: inherited, purge: None, settled, settling: None }
+        Self { streamed, vouched: inherited, purge: None, settling: Settling::new(settled) }
     }
 
     pub fn is_purging(&self) -> bool {
         self.purge.is_some()
-    }
-
-    pub fn is_settling(&self) -> bool {
-        self.settling.is_some()
     }
 
     /// Redis has lost the record, and may have old copies back.
@@ -72,6 +65,9 @@ impl Vouching {
         lease: &mut Lease,
         schema: &Arc<Schema>,
     ) -> anyhow::Result<()> {
+        if self.streamed {
+            self.settling.use_schema(schema);
+        }
         // What has been purged so far may be back.
         if lease.reset {
             return Ok(());
@@ -90,32 +86,13 @@ impl Vouching {
             .filter(|map| !self.vouched.contains(&map.fingerprint) && cache.trust.owns(map));
         let mut missing: Vec<_> = missing.cloned().collect();
         if self.streamed {
-            let needed =
-                missing.iter().filter_map(|map| memberships(schema, map)).flatten().collect();
-            self.settle(cache, needed).await;
             missing.retain(|map| {
                 memberships(schema, map)
-                    .is_some_and(|all| all.iter().all(|m| self.settled.contains(m)))
+                    .is_some_and(|all| all.iter().all(|m| self.settling.is_settled(m)))
             });
         }
         self.purge = (!missing.is_empty()).then(|| (KeyScan::new(schema.clone(), missing), 0));
         Ok(())
-    }
-
-    /// A failure here only puts off trust, and is tried again.
-    async fn settle(&mut self, cache: &Cache, mut unsettled: Vec<String>) {
-        unsettled.retain(|membership| !self.settled.contains(membership));
-        if self.settling.is_none() && !unsettled.is_empty() {
-            self.settling =
-                Horizon::take(&cache.control).await.ok().map(|horizon| (horizon, unsettled));
-        }
-        if self.settling.is_some()
-            && let Ok(snapshot) = Snapshot::take(&cache.control).await
-            && let Some((_, memberships)) =
-                self.settling.take_if(|(horizon, _)| snapshot.has_passed(*horizon))
-        {
-            self.settled.extend(memberships);
-        }
     }
 
     /// No copy can be stored while its map is withdrawn, so one pass finds them all.

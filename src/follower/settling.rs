@@ -1,0 +1,148 @@
+//! When the stream can be relied on for a table that has joined the publication.
+//!
+//! A transaction that was open as the table joined may have changed rows that the stream will never
+//! carry, so it must end first. In many releases of Postgres, decoding it also leaves the WAL sender
+//! believing for good that the table is not published. So the stream then moves to a new sender,
+//! on a copy of the slot that starts after that transaction.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use super::slot::Opening;
+use super::stream::Stream;
+use super::visibility::{Horizon, Snapshot};
+use crate::cache::Cache;
+use crate::mapping::schema::Schema;
+use crate::postgres::statement::{Param, Statement};
+use crate::postgres::{Database, DbError};
+use crate::sabotage;
+
+const POLL: Duration = Duration::from_millis(20);
+
+#[derive(Default)]
+pub struct Settling {
+    /// The memberships of the publication whose every change the stream now carries.
+    settled: HashSet<String>,
+    /// Those that were seen without some partition of their table. Their age proves nothing.
+    disturbed: HashSet<String>,
+    /// Those of the schema that are not settled.
+    wanted: HashSet<String>,
+    schema: Arc<Schema>,
+    /// At most one wait, and the memberships that it settles.
+    wait: JoinSet<anyhow::Result<Option<Stream>>>,
+    waiting: HashSet<String>,
+}
+
+impl Settling {
+    pub fn new(settled: HashSet<String>) -> Self {
+        Self { settled, ..Self::default() }
+    }
+
+    pub fn is_settled(&self, membership: &str) -> bool {
+        self.settled.contains(membership)
+    }
+
+    pub fn is_under_way(&self) -> bool {
+        !self.wanted.is_empty()
+    }
+
+    pub fn use_schema(&mut self, schema: &Arc<Schema>) {
+        if Arc::ptr_eq(&self.schema, schema) {
+            return;
+        }
+        self.schema = schema.clone();
+        self.wanted.clear();
+        for relation in schema.relations() {
+            let table = &relation.table;
+            let memberships = table.leaves.iter().filter_map(|leaf| leaf.membership.clone());
+            if table.is_published() {
+                self.wanted.extend(memberships.filter(|m| !self.settled.contains(m)));
+                continue;
+            }
+            // A partition that loses its row filter comes under its root's membership.
+            for membership in memberships {
+                self.settled.remove(&membership);
+                self.waiting.remove(&membership);
+                self.disturbed.insert(membership);
+            }
+        }
+    }
+
+    /// Takes a step without waiting. The caller must put a stream that it returns in place of
+    /// `stream` before it vouches for anything more.
+    pub fn advance(
+        &mut self,
+        cache: &Arc<Cache>,
+        stream: &Stream,
+    ) -> anyhow::Result<Option<Stream>> {
+        if let Some(outcome) = self.wait.try_join_next() {
+            let successor =
+                outcome?.context("cannot renew the WAL stream for a newly published table")?;
+            self.wanted.retain(|membership| !self.waiting.contains(membership));
+            self.disturbed.retain(|membership| !self.waiting.contains(membership));
+            self.settled.extend(self.waiting.drain());
+            return Ok(successor);
+        }
+        if self.wait.is_empty() && !self.wanted.is_empty() {
+            self.waiting.clone_from(&self.wanted);
+            let sender_knows = self.waiting.is_subset(&stream.older_memberships)
+                && self.waiting.is_disjoint(&self.disturbed);
+            let renews = !sender_knows && sabotage::holds("fresh-sender");
+            self.wait.spawn(settle(cache.clone(), renews.then(|| stream.slot.clone())));
+        }
+        Ok(None)
+    }
+
+    /// Frees the second slot, which an heir needs.
+    pub fn abandon(&mut self) {
+        self.wait = JoinSet::new();
+    }
+}
+
+async fn settle(
+    cache: Arc<Cache>,
+    slot_to_renew: Option<String>,
+) -> anyhow::Result<Option<Stream>> {
+    // A failure only puts off trust.
+    while outlast_transactions(&cache.control).await.is_err() {
+        sleep(POLL).await;
+    }
+    let Some(slot) = slot_to_renew else { return Ok(None) };
+    while wait_until_confirmed(&cache.control, &slot).await.is_err() {
+        sleep(POLL).await;
+    }
+    let postgres = cache.config().postgres.clone();
+    let copy = Opening::connect(&postgres).await?.copy_slot(&slot);
+    let copied = timeout(postgres.timeout, copy).await;
+    let mut successor = copied.context("no answer within postgres.timeout")??;
+    // The sender first rereads old WAL. Meanwhile the old stream keeps the other maps trusted.
+    successor.wait_for_transaction().await?;
+    Ok(Some(successor))
+}
+
+async fn outlast_transactions(database: &Database) -> Result<(), DbError> {
+    let horizon = Horizon::take(database).await?;
+    while !Snapshot::take(database).await?.has_passed(horizon) {
+        sleep(POLL).await;
+    }
+    Ok(())
+}
+
+/// Returns once a copy of the slot would skip every transaction that has committed by now.
+async fn wait_until_confirmed(database: &Database, slot: &str) -> Result<(), DbError> {
+    let now = Statement::new("SELECT pg_current_wal_insert_lsn()::text", Vec::new());
+    let now = database.query(now).await?;
+    let position = now.first().and_then(|record| record.text(0)).unwrap_or_default();
+    let sql = "SELECT FROM pg_replication_slots \
+               WHERE slot_name = $1[1]::name AND confirmed_flush_lsn >= $2[1]::pg_lsn";
+    let confirmed = || Statement::new(sql, vec![Param::one(slot), Param::one(position)]);
+    while database.query(confirmed()).await?.is_empty() {
+        sleep(POLL).await;
+    }
+    Ok(())
+}
