@@ -2,6 +2,7 @@
 
 mod bad_maps;
 mod conditions;
+mod expiring;
 mod grants;
 mod keys;
 mod settings;

@@ -179,9 +179,9 @@ impl<'a> Draft<'a> {
         let values: Vec<_> = keys().map(|(nth, key)| key.map.value(row(nth)?, now_ms)).collect();
         let seen = keys().map(|(nth, key)| Seen {
             value: values[nth].as_ref(),
-            expires_at: match key.map.deletes_rows() {
-                true => row(nth).and_then(|row| key.map.row_expiry(row)),
-                false => Some(now_ms + self.life(key).as_millis() as i64),
+            expires_at: match row(nth).and_then(|row| key.map.row_expiry(row)) {
+                None if !key.map.deletes_rows() => Some(now_ms + self.life(key).as_millis() as i64),
+                of_the_row => of_the_row,
             },
             identity: slots[nth].wrapping_add(key.map.fingerprint as usize),
         });

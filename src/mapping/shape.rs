@@ -104,7 +104,8 @@ impl Map {
         let mut copy_life = None;
         let outlived_key =
             |row: &Row| self.row_expiry(row).is_some() && self.value(row, now_ms).is_none();
-        match (expiry, self.expires_at) {
+        // A read-through map only reads its expiry column.
+        match (expiry, self.expires_at.filter(|_| self.writes_rows())) {
             // The key went with its last field, and a new one does not inherit its deadline.
             (Expiry::Keep, Some(field)) if row.is_some_and(outlived_key) => {
                 cells.push((field, None))
@@ -167,6 +168,8 @@ impl Map {
     pub fn copy_life(&self, expiry: Expiry, now_ms: i64) -> Option<Duration> {
         match expiry {
             Expiry::Keep => None,
+            // A longer life could outlast the row. The next load gives the copy the right one.
+            _ if self.expires_at.is_some() => Some(Duration::ZERO),
             Expiry::Never => Some(self.fresh_life()),
             Expiry::At(at) => {
                 let asked = Duration::from_millis(at.saturating_sub(now_ms).max(0) as u64);
