@@ -82,6 +82,36 @@ async fn a_proxy_that_lacks_a_new_map_refuses_writes_to_its_keys() {
 }
 
 #[tokio::test]
+async fn the_proxys_own_commands_heed_a_claim() {
+    let stack = Stack::start(USERS).await;
+    let new = stack.proxy(&names()).start().await;
+    let old = stack.proxy("").start().await;
+    warm(&stack, &new, "s:1", "ada").await;
+    old.call("TL.EVICT s:1").await.assert_error(LACKS);
+    assert!(old.call("TL.EXPLAIN s:1").await.text().contains("'s:<id>'"));
+
+    new.freeze();
+    stack.sql.execute("UPDATE users SET name = 'new'").await;
+    old.call("TL.WAIT 100").await.assert_error("timed out");
+    new.thaw();
+    catch_up(&old).await;
+    assert_eq!(new.call("GET s:1").await, "new");
+}
+
+// Fails without: claim-outlasts-flush
+#[tokio::test]
+async fn a_claim_that_redis_loses_is_heeded_until_it_is_put_back() {
+    let stack = Stack::start(USERS).await;
+    let new = stack.proxy(&names()).start().await;
+    let old = stack.proxy("").start().await;
+    let mut redis = stack.redis.client().await;
+    new.freeze();
+    assert_eq!(redis.call("FLUSHALL").await, "OK");
+    wait_for_judgement(&mut redis).await;
+    old.call("SET s:1 x").await.assert_error(LACKS);
+}
+
+#[tokio::test]
 async fn a_proxy_that_lacks_an_aside_map_leaves_no_value_under_its_keys() {
     let stack = Stack::start(SESSIONS).await;
     let new = stack.proxy(&aside_sessions("sess:<sid>")).start().await;
@@ -228,6 +258,8 @@ async fn keys_written_while_no_proxy_ran_stop_the_start_but_copies_do_not() {
     let checked = config.run("check").await;
     assert_eq!(checked.code, Some(2));
     config.expect_exit_2().await.assert_mentions("'s:5'");
+    let uninstalled = config.run("uninstall").await;
+    assert_eq!(uninstalled.code, Some(0), "{}", uninstalled.output());
     assert_eq!(redis.call("GET s:5").await, "mine");
 }
 

@@ -48,7 +48,17 @@ async fn uninstall(cache: Arc<Cache>) -> anyhow::Result<()> {
         .faults()
         .for_each(|fault| eprintln!("warning: this map's copies are left to expire: {fault}"));
     let owned = Record::read(&shards).await?.owned;
-    let ours = schema.maps().filter(|map| owned.contains(&map.pattern.signature()));
+    let foreign = cache.foreign_keys(&shards, &schema).await?;
+    for (_, map) in &foreign {
+        eprintln!(
+            "warning: '{}' matches keys that are no copies; its keys are left",
+            map.config.key
+        );
+    }
+    let ours = schema.maps().filter(|map| {
+        owned.contains(&map.pattern.signature())
+            && !foreign.iter().any(|(_, other)| Arc::ptr_eq(other, map))
+    });
     // Trust goes first and ownership last, so that an interrupted run can be repeated.
     for Shard { link, names, .. } in &shards.all {
         link.call(&["UNLINK", &names.trust]).await?;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::client::{Client, Hangup};
-use super::mapped::{Context, wrong_arity};
+use super::mapped::{Context, lacks_map, wrong_arity};
 use crate::config::Source;
 use crate::resp::{Args, Writer, parse_integer};
 
@@ -36,6 +36,10 @@ impl Client {
         }
         let cache = &self.shared.cache;
         let key = |name| if context.maps_apply { context.key(name) } else { Ok(None) };
+        let claim = |name| {
+            let claims = context.other_claims.as_ref().filter(|_| context.maps_apply)?;
+            claims.on_row(name, &context.schema)
+        };
         let name = String::from_utf8_lossy(&args[0][..args[0].len().min(128)]).to_lowercase();
         match (name.as_str(), args.len()) {
             ("tl.wait", 1 | 2) => {
@@ -51,6 +55,9 @@ impl Client {
                 context.authorise_as(
                     &[&b"DEL"[..]].into_iter().chain(args.iter().skip(1)).collect::<Vec<_>>(),
                 )?;
+                if let Some(claim) = args.iter().skip(1).find_map(claim) {
+                    return Err(lacks_map(claim));
+                }
                 let keys = args.iter().skip(1).filter_map(|name| key(name).transpose());
                 let keys = keys.collect::<Result<Vec<_>, _>>()?;
                 out.integer(if keys.is_empty() {
@@ -65,6 +72,11 @@ impl Client {
                 context.authorise_as(&[if is_hash { b"HGETALL" } else { b"GET" }, &args[1]])?;
                 match key {
                     Some(key) => out.text(&cache.explain(&key).await),
+                    None if let Some(claim) = claim(&args[1]) => out.text(&format!(
+                        "map:none; other proxies have claimed the key for '{}', so writes to it \
+                         are refused here\r\n",
+                        claim.key
+                    )),
                     None => {
                         out.text("map:none; the key is unmapped and goes straight to Redis\r\n")
                     }
@@ -96,7 +108,8 @@ impl Client {
         if !followed && !cache.writes_behind() {
             return Err("ERR TL.WAIT needs source = \"wal\"; with \"proxy-only\", SQL writes are not followed".into());
         }
-        if context.schema.routes.is_empty() {
+        // Other proxies may cache what this one does not.
+        if context.schema.routes.is_empty() && context.other_claims.is_none() {
             return Ok(());
         }
         let timeout =

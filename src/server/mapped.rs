@@ -349,7 +349,7 @@ pub fn wrong_arity(name: &str) -> String {
     format!("ERR wrong number of arguments for '{name}' command")
 }
 
-fn lacks_map(claim: &Claim) -> String {
+pub fn lacks_map(claim: &Claim) -> String {
     format!(
         "ERR this key stands for a row under the map '{}', which this proxy lacks. Add the map \
          here; or, if it has been removed, wait until no proxy has had it for 30 s",

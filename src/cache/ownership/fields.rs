@@ -14,7 +14,8 @@ use std::collections::HashSet;
 use crate::mapping::claim::Claim;
 
 const CLAIM: &str = "<claim>";
-const BOOKKEEPING: [&str; 2] = ["<ended>", "<watch>"];
+const ENDED: &str = "<ended>";
+const BOOKKEEPING: [&str; 2] = [ENDED, "<watch>"];
 
 /// One thing that the record says is the proxies'.
 #[derive(Clone, Debug)]
@@ -30,6 +31,12 @@ impl Entry {
         let json = serde_json::to_string(&claim).unwrap_or_default();
         let (field, signature) = (format!("{CLAIM}{json}"), claim.pattern.signature());
         Self { field, signature, claim: Some(claim) }
+    }
+
+    /// Whether a record lacks it, though nobody has ended it.
+    pub fn is_lost_from(&self, fields: &HashSet<String>) -> bool {
+        let end_mark = || format!("{ENDED}{}", sha1_smol::Sha1::from(&self.field).digest());
+        !fields.contains(&self.field) && !fields.contains(&end_mark())
     }
 
     /// Leaves out claims that only a later version can read.

@@ -32,6 +32,7 @@ use crate::mapping::map::Map;
 use crate::mapping::schema::Schema;
 use crate::redis::{RedisError, Script};
 use crate::resp::Frame;
+use crate::sabotage;
 
 scripts! {
     ANNOUNCE = "announce", " flags=allow-oom";
@@ -42,6 +43,8 @@ scripts! {
 const ANNOUNCE_INTERVAL: Duration = Duration::from_secs(2);
 /// A claim whose last announcement is this old has had no proxy for thirty seconds.
 const ABANDONED_AFTER: Duration = Duration::from_secs(30).saturating_add(ANNOUNCE_INTERVAL);
+/// How long claims are still heeded once Redis has lost them, as in a flush or a restart.
+const TIME_TO_PUT_BACK: Duration = Duration::from_secs(10);
 
 pub struct Ownership {
     trust: Arc<Trust>,
@@ -60,6 +63,8 @@ struct State {
     /// The ownership record as last read.
     fields: HashSet<String>,
     recorded: Vec<Entry>,
+    /// Set while `recorded` also has entries that Redis has lost.
+    lost_at: Option<Instant>,
     /// What this proxy announces.
     held: Vec<Entry>,
     announced: Option<Instant>,
@@ -92,6 +97,7 @@ impl Ownership {
             taken: HashSet::new(),
             fields: HashSet::new(),
             recorded: Vec::new(),
+            lost_at: None,
             held: Vec::new(),
             announced: None,
         };
@@ -181,11 +187,18 @@ impl Ownership {
 
     fn observe(&self, fields: &HashSet<String>) {
         let mut state = self.state.lock();
-        if state.fields != *fields {
-            state.recorded = Entry::read_all(fields);
-            state.fields = fields.clone();
-            self.update(&mut state);
+        if state.fields == *fields && state.lost_at.is_none() {
+            return;
         }
+        let mut lost = std::mem::replace(&mut state.recorded, Entry::read_all(fields));
+        lost.retain(|entry| entry.is_lost_from(fields) && sabotage::holds("claim-outlasts-flush"));
+        let lost_at = state.lost_at.take().unwrap_or_else(Instant::now);
+        if !lost.is_empty() && lost_at.elapsed() < TIME_TO_PUT_BACK {
+            state.recorded.extend(lost);
+            state.lost_at = Some(lost_at);
+        }
+        state.fields = fields.clone();
+        self.update(&mut state);
     }
 
     /// Works out what follows from the schema and the record.
