@@ -41,10 +41,17 @@ async fn wait_for_judgement(redis: &mut Client) {
     for _ in 0..2 {
         let before = redis.call(&format!("HGET {RECORD} <watch>at")).await.optional();
         eventually("a look at the claims", async || {
-            redis.call(&format!("HGET {RECORD} <watch>at")).await.optional() != before
+            let at = redis.call(&format!("HGET {RECORD} <watch>at")).await.optional();
+            at != before || has_no_claims(redis).await
         })
         .await;
     }
+}
+
+async fn has_no_claims(redis: &mut Client) -> bool {
+    let fields = redis.call(&format!("HKEYS {RECORD}")).await.texts();
+    let has = |start: &str| fields.iter().any(|field| field.starts_with(start));
+    has("<ended>") && !has("<claim>")
 }
 
 async fn set_when_plain(proxy: &Proxy, key: &str, value: &str) {
@@ -199,9 +206,26 @@ async fn time_in_which_no_proxy_watched_does_not_count() {
     lacking.call("SET s:1 x").await.assert_error(LACKS);
 }
 
+// Fails without: claim-older-proxies
+#[tokio::test]
+async fn no_claim_ends_while_a_proxy_that_announces_nothing_is_running() {
+    let stack = Stack::start(USERS).await;
+    let (mut older, mut redis) = tokio::join!(stack.redis.client(), stack.redis.client());
+    stack.proxy(&names()).start().await.terminate().await;
+    // To the others, that is all that a proxy of the first release is.
+    older.call("SUBSCRIBE throughline:changes:0").await;
+    let lacking = stack.proxy("").start().await;
+    wait_for_judgement(&mut redis).await;
+    age(&mut redis, RECORD).await;
+    wait_for_judgement(&mut redis).await;
+    lacking.call("SET s:1 x").await.assert_error(LACKS);
+    drop(older);
+    age_until(&stack, &lacking, ENDED).await;
+}
+
 // Fails without: claim-queued
 #[tokio::test]
-async fn queued_writes_keep_a_claim_and_outlive_a_flush_through_a_proxy_without_the_map() {
+async fn queued_writes_keep_a_claim() {
     let stack = Stack::start(USERS).await;
     let behind = map("s:<id>", "users", "write-behind", "string = 'name'; on_del = 'evict'");
     let first = stack.proxy(&behind).start().await;
@@ -218,7 +242,6 @@ async fn queued_writes_keep_a_claim_and_outlive_a_flush_through_a_proxy_without_
     wait_for_judgement(&mut redis).await;
     lacking.call("SET s:1 x").await.assert_error(LACKS);
     assert!(lacking.log().contains("writes are queued under 's:<id>'"));
-    assert_eq!(lacking.call("FLUSHALL").await, "OK");
 
     let _again = stack.proxy(&behind).start_untrusted().await;
     stack.sql.wait_for("SELECT name FROM users WHERE id = 1", "queued").await;

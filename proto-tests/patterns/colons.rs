@@ -90,6 +90,30 @@ async fn a_separator_inside_text_does_not_hide_a_key_from_its_map() {
 }
 
 #[tokio::test]
+#[ignore = "needs version 0.1: name its binary in TL_OLDER_BIN"]
+async fn a_fleet_moves_from_the_first_release_and_back_with_the_same_file() {
+    let stack = Stack::start(SESSIONS).await;
+    let newer = stack.proxy(&written_sessions("sess:<sid>"));
+    let older = newer.clone().program(std::env::var("TL_OLDER_BIN").unwrap().as_ref());
+    let first = older.start().await;
+    warm(&stack, &first, "sess:a:b", "id with a colon").await;
+    let second = newer.start_untrusted().await;
+    assert!(second.log().contains("last ran under a release"));
+    first.terminate().await;
+    warm(&stack, &second, "sess:abc", "plain id").await;
+
+    // The new follower does not evict this key, so the older proxy must not cache it.
+    let third = older.start_untrusted().await;
+    for value in ["one", "two"] {
+        stack.sql.execute(&format!("UPDATE sessions SET data = '{value}'")).await;
+        catch_up(&third).await;
+        assert_eq!(third.call("GET sess:a:b").await, value);
+    }
+    second.terminate().await;
+    warm(&stack, &third, "sess:a:b", "two").await;
+}
+
+#[tokio::test]
 async fn writes_queued_under_keys_that_the_map_no_longer_takes_still_drain() {
     let stack = Stack::start(SESSIONS).await;
     let behind =

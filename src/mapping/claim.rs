@@ -30,7 +30,7 @@ pub struct Claim {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ClaimKind {
-    Rows { write_behind: bool },
+    Rows,
     Aside { fill_timeout: Duration },
 }
 
@@ -41,7 +41,7 @@ impl Claim {
             pattern: map.pattern.clone(),
             plain_keys: map.config.plain_keys.clone(),
             kind: match map.loads_rows() {
-                true => ClaimKind::Rows { write_behind: map.writes_behind() },
+                true => ClaimKind::Rows,
                 false => ClaimKind::Aside { fill_timeout: map.config.fill_timeout },
             },
         }
@@ -110,8 +110,7 @@ impl OtherClaims {
     /// The claim under which `key` stands for a row, unless `schema` has a real map for it.
     pub fn on_row(&self, key: &[u8], schema: &Schema) -> Option<&Claim> {
         let mut candidates = self.prefixes.candidates(key).iter().map(|&nth| &self.claims[nth]);
-        let claim =
-            candidates.find(|c| matches!(c.kind, ClaimKind::Rows { .. }) && c.takes(key))?;
+        let claim = candidates.find(|c| c.kind == ClaimKind::Rows && c.takes(key))?;
         let is_stand_in =
             |route: &Route| route.map.as_ref().is_ok_and(|m| m.fingerprint == STAND_IN_FINGERPRINT);
         let is_lacked = schema.route(key).is_none_or(|(route, _)| is_stand_in(route));

@@ -12,6 +12,7 @@ use bytes::Bytes;
 use super::fields::Entry;
 use super::{ABANDONED_AFTER, END_CLAIMS, Ownership, WATCH_CLAIMS};
 use crate::cache::Cache;
+use crate::cache::behind::fleet::has_older_proxies;
 use crate::cache::behind::queue;
 use crate::cache::key_scan::NameScan;
 use crate::cache::scripts::{MAX_KEYS, new_token};
@@ -77,7 +78,12 @@ impl Watch {
         home: &Shard,
         lacked: &[String],
     ) -> Result<HashSet<String>, RedisError> {
-        let restart = false;
+        // Proxies of the first release do not announce their maps, so they may have any. If Redis
+        // will not count them, the worst is that they find their claim gone and put it back.
+        let restart = match has_older_proxies(home).await {
+            Err(RedisError::Refused(_)) => false,
+            answer => answer? && sabotage::holds("claim-older-proxies"),
+        };
         let mut call = home.call(&WATCH_CLAIMS);
         call.key(&home.names.owned).number(ABANDONED_AFTER.as_millis());
         call.arg(&self.name).number(u8::from(restart));
