@@ -72,7 +72,7 @@ impl Cache {
         for route in routes {
             match &route.map {
                 Ok(map) => self.trust.require_ownership(map)?,
-                Err(_) if self.claimed.contains(&route.pattern.signature()) => {}
+                Err(_) if self.ownership.has_taken(route) => {}
                 Err(fault) => {
                     return Err(Failure::new(format!(
                         "ERR this key's map cannot be used: {fault}"

@@ -29,7 +29,8 @@ use super::trust::Trust;
 use crate::config::{Config, PlainKeys};
 use crate::mapping::claim::{Claim, OtherClaims};
 use crate::mapping::map::Map;
-use crate::mapping::schema::Schema;
+use crate::mapping::pattern::Pattern;
+use crate::mapping::schema::{Route, Schema};
 use crate::redis::{RedisError, Script};
 use crate::resp::Frame;
 use crate::sabotage;
@@ -76,7 +77,11 @@ struct KeySet(String, Vec<String>);
 
 impl KeySet {
     fn of(map: &Map) -> Self {
-        Self(map.pattern.description(), map.config.plain_keys.globs().to_vec())
+        Self::new(&map.pattern, &map.config.plain_keys)
+    }
+
+    fn new(pattern: &Pattern, plain_keys: &PlainKeys) -> Self {
+        Self(pattern.description(), plain_keys.globs().to_vec())
     }
 }
 
@@ -107,6 +112,11 @@ impl Ownership {
     #[inline]
     pub fn others(&self) -> Option<Arc<OtherClaims>> {
         self.others.load_full()
+    }
+
+    /// Whether this proxy claimed the route's keys at a time when its map fitted its table.
+    pub(super) fn has_taken(&self, route: &Route) -> bool {
+        self.state.lock().taken.contains(&KeySet::new(&route.pattern, &route.config.plain_keys))
     }
 
     /// Whether the record, as last read, holds any claim.
