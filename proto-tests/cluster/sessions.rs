@@ -128,3 +128,27 @@ async fn a_cluster_with_a_password_asks_clients_for_it() {
     assert_eq!(client.call("MSET a 1 b 2 c 3").await, "OK");
     assert_eq!(client.call("DBSIZE").await, 3);
 }
+
+#[tokio::test]
+async fn keyspace_notifications_come_from_every_shard_once() {
+    let (mut cluster, proxy) = without_maps().await;
+    assert_eq!(proxy.call("CONFIG SET notify-keyspace-events E$").await, "OK");
+    let (mut by_channel, mut by_pattern) = (proxy.client().await, proxy.client().await);
+    by_channel.call("SUBSCRIBE __keyevent@0__:set").await;
+    by_pattern.pipeline(&["HELLO 3", "PSUBSCRIBE *"]).await;
+    for key in [0, 1, 2].map(|shard| cluster.key_on(shard, "k")) {
+        proxy.call(&format!("SET {key} 1")).await;
+        assert_eq!(by_channel.read().await.texts(), ["message", "__keyevent@0__:set", &key]);
+        assert_eq!(by_pattern.read().await.texts()[3], key);
+        proxy.call("PUBLISH news once").await;
+        assert_eq!(by_pattern.read().await.texts()[3], "once");
+    }
+
+    by_channel.call("UNSUBSCRIBE").await;
+    proxy.call(&format!("SET {} 1", cluster.key_on(0, "k"))).await;
+    by_pattern.read().await;
+    assert_eq!(by_channel.call("PING").await, "PONG");
+    // It has no connection to a new primary, and only closing it says so.
+    cluster.add_primary().await;
+    by_pattern.assert_closed().await;
+}

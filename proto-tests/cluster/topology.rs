@@ -195,3 +195,45 @@ async fn a_redirect_whose_probe_fails_never_reaches_the_client() {
     probe.release();
     client.read().await.assert_error("the Cluster is down");
 }
+
+#[tokio::test]
+async fn a_scan_misses_no_key_that_moves_to_a_node_it_has_passed() {
+    let (mut cluster, proxy) = without_maps().await;
+    // The last shard is scanned first, and a slot moves to the next shard.
+    let (key, mut client) = (cluster.key_on(1, "k"), proxy.client().await);
+    client.call(&format!("SET {key} 1")).await;
+    let mut cursor = client.call("SCAN 0").await.items[0].text();
+    cluster.move_slot(slot_of(&key)).await;
+    let mut found = Vec::new();
+    while cursor != "0" {
+        let page = client.call(&format!("SCAN {cursor}")).await;
+        found.extend(page.items[1].texts());
+        cursor = page.items[0].text();
+    }
+    assert!(found.contains(&key));
+
+    cluster.begin_move(slot_of(&key)).await;
+    for _ in 0..2 {
+        cursor = client.call(&format!("SCAN {cursor}")).await.items[0].text();
+    }
+    client.call(&format!("SCAN {cursor}")).await.assert_error("slots are moving");
+}
+
+#[tokio::test]
+async fn a_tracking_client_forgets_a_missing_key_whose_slot_moves() {
+    let (mut cluster, proxy) = without_maps().await;
+    let mut tracker = proxy.client().await;
+    tracker.pipeline(&["HELLO 3", "CLIENT TRACKING ON", "GET k"]).await[2].assert_nil();
+    cluster.move_slot(slot_of("k")).await;
+    assert_eq!(proxy.call("SET k 1").await, "OK");
+    tracker.read().await.assert_raw(">2\r\n$10\r\ninvalidate\r\n_\r\n");
+}
+
+#[tokio::test]
+async fn a_write_that_only_some_shards_take_does_not_claim_to_have_changed_nothing() {
+    let (cluster, proxy) = without_maps().await;
+    let [taken, refused] = [0, 1].map(|shard| cluster.key_on(shard, "k"));
+    assert_eq!(cluster.client_for(&refused).await.call("CONFIG SET maxmemory 1").await, "OK");
+    proxy.call(&format!("MSET {taken} 1 {refused} 1")).await.assert_error("outcome unknown");
+    assert_eq!(proxy.call(&format!("GET {taken}")).await, "1");
+}

@@ -142,17 +142,17 @@ impl OneAddress {
         Self { stack, address, successor, _replication: replication }
     }
 
-    /// Returns once the proxy has asked the primary for its role.
+    /// Returns once the proxy has settled into its regular checks of Redis.
     async fn proxy(&self, maps: &str) -> Proxy {
         let config = self.stack.proxy(maps).set("changes.max_staleness", "3s");
         let proxy = config.redis_via(&self.address).start().await;
-        self.wait_for_role_checks(2).await;
+        self.wait_for_checks(2).await;
         proxy
     }
 
-    async fn wait_for_role_checks(&self, count: usize) {
-        let asked = self.address.count(Direction::ToServer, "*1\r\n$5\r\nHELLO\r\n");
-        eventually("the proxy to ask for a role", async || asked.get() >= count).await;
+    async fn wait_for_checks(&self, count: usize) {
+        let asked = self.address.count(Direction::ToServer, "ACL\r\n$4\r\nLIST");
+        eventually("the proxy to check on Redis", async || asked.get() >= count).await;
     }
 
     /// The old primary gets no more data, so a connection that stays on it shows.
@@ -176,7 +176,7 @@ async fn writes_resume_when_one_address_moves_off_a_living_replica() {
     assert_eq!(client.call("SET plain 1").await, "OK");
     site.swap_roles().await;
     // The address lags behind, as DNS does.
-    site.wait_for_role_checks(3).await;
+    site.wait_for_checks(2).await;
     client.call("SET plain 2").await.assert_error("READONLY");
     site.move_address();
 

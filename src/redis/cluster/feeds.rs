@@ -8,6 +8,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
+use super::keyspace::{self, KeyspaceLinks};
 use super::layout::slot_of;
 use super::merge::{self, error};
 use super::pool::Pool;
@@ -35,6 +36,7 @@ pub struct Feeds {
     count: i64,
     shard_channels: IndexMap<Vec<u8>, Address>,
     monitoring: bool,
+    pub keyspace: KeyspaceLinks,
 }
 
 impl Default for Feeds {
@@ -50,6 +52,7 @@ impl Default for Feeds {
             count: 0,
             shard_channels,
             monitoring: false,
+            keyspace: KeyspaceLinks::default(),
         }
     }
 }
@@ -70,7 +73,10 @@ impl Feeds {
 
     /// The next frame for the client. Safe to cancel.
     pub async fn next(&mut self) -> Result<Bytes, Interrupted> {
-        let frame = self.frames.recv().await.flatten().ok_or(Interrupted)?;
+        let frame = tokio::select! {
+            frame = self.frames.recv() => frame.flatten().ok_or(Interrupted)?,
+            () = self.keyspace.lost() => return Err(Interrupted),
+        };
         match confirmation(&frame) {
             // Redis ends a subscription whose slot has moved.
             Some((kind, _)) if kind == "sunsubscribe" => return Err(Interrupted),
@@ -99,7 +105,7 @@ impl Feeds {
             "monitor" => self.monitor(pool, args, out).await,
             "ssubscribe" | "sunsubscribe" => self.run_sharded(pool, &info.name, args, out).await,
             _ => match self.open_home(pool).await {
-                Ok(home) => Ok(self.pass(&home, args.bytes()).await),
+                Ok(home) => Ok(self.run_at_home(pool, &home, &info.name, args, out).await),
                 Err(cause) => Err(cause),
             },
         };
@@ -107,6 +113,41 @@ impl Feeds {
             out.extend_from_slice(&error(&cause.unsent()));
             Ok(())
         })
+    }
+
+    /// Runs a SUBSCRIBE or its like, and repeats on the other primaries what concerns them.
+    async fn run_at_home(
+        &mut self,
+        pool: &Pool,
+        home: &Address,
+        name: &str,
+        args: Args<'_>,
+        out: &mut Vec<u8>,
+    ) -> Result<(), Interrupted> {
+        let everywhere = keyspace::names_in(name, args);
+        if name.ends_with("unsubscribe") {
+            // The others go first, so that no notification follows the confirmation.
+            if !everywhere.is_empty() || args.len() == 1 {
+                self.keyspace.send(name, &everywhere).await.map_err(|_| Interrupted)?;
+            }
+            return self.pass(home, args.bytes()).await;
+        }
+        self.pass(home, args.bytes()).await?;
+        if everywhere.is_empty() {
+            return Ok(());
+        }
+        // The client gets its confirmations only once every primary has the subscription.
+        let mut unconfirmed = args.len() - 1;
+        while unconfirmed > 0 {
+            let frame = self.next().await?;
+            out.extend_from_slice(&frame);
+            if merge::is_error(&frame) {
+                return Ok(());
+            }
+            unconfirmed -= usize::from(confirmation(&frame).is_some());
+        }
+        self.keyspace.open(pool, home).await.map_err(|_| Interrupted)?;
+        self.keyspace.send(name, &everywhere).await.map_err(|_| Interrupted)
     }
 
     /// Every node gets every message, but counts only its own subscribers, so all use the same.

@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::feeds::{Feeds, Interrupted};
+use super::layout::Layout;
 use super::merge::{self, error};
 use super::pool::{Pool, Private};
 use super::transaction::Transaction;
@@ -25,6 +26,8 @@ const MAX_RUN: usize = 64;
 const MAX_RUN_BYTES: usize = 4 * 1024 * 1024;
 /// A tracking client that falls this many invalidations behind is disconnected.
 const MAX_PUSHES: usize = 256 * 1024;
+/// What Redis tells a tracking client after a flush.
+const INVALIDATE_ALL: &[u8] = b">2\r\n$10\r\ninvalidate\r\n_\r\n";
 
 struct Gateway {
     pipe: DuplexStream,
@@ -32,11 +35,15 @@ struct Gateway {
     session: Session,
     feeds: Feeds,
     pushes: mpsc::Receiver<Frame>,
+    /// The last layout that this connection has taken account of.
+    layout: Arc<Layout>,
+    layout_changes: watch::Receiver<()>,
 }
 
 struct Session {
     pool: Pool,
     transaction: Transaction,
+    is_tracking: bool,
     /// How many commands are sent at once. It shrinks when their replies are large.
     window: usize,
 }
@@ -45,13 +52,15 @@ pub async fn dedicated_connection(
     cluster: &Arc<Cluster>,
     login: &Login,
 ) -> Result<Connection, RedisError> {
+    let layout_changes = cluster.layout_changes.subscribe();
     let (table, layout) = (cluster.commands().await?, cluster.layout().await?);
     let (sender, pushes) = mpsc::channel(MAX_PUSHES);
     let closed = CancellationToken::new();
     let session = Session::new(cluster.clone(), login.clone(), sender, closed.clone());
     session.pool.any(&layout).await?;
     let (near, pipe) = tokio::io::duplex(PIPE_SIZE);
-    let gateway = Gateway { pipe, table, session, feeds: Feeds::default(), pushes };
+    let gateway =
+        Gateway { pipe, table, session, feeds: Feeds::default(), pushes, layout, layout_changes };
     tokio::spawn(closed.clone().run_until_cancelled_owned(gateway.run()));
     let stream = Stream::Memory(near, closed.drop_guard());
     Ok(Connection { stream, moved: CancellationToken::new() })
@@ -69,7 +78,8 @@ impl Gateway {
                     read.ok().filter(|&read| read > 0).ok_or(Interrupted)?;
                 }
                 frame = self.feeds.next() => out.extend_from_slice(&frame?),
-                Some(push) = self.pushes.recv() => write_push(&push, &mut out),
+                Some(push) = self.pushes.recv() => write_push(&push, self.session.pool.login.protocol, &mut out),
+                Ok(()) = self.layout_changes.changed() => self.follow_layout(&mut out).await?,
             }
             self.write(out).await?;
             let commands = take_commands(&mut input, &mut scanner);
@@ -82,10 +92,24 @@ impl Gateway {
         }
     }
 
+    /// A node tracks keys and sends notifications only for the slots that it has.
+    async fn follow_layout(&mut self, out: &mut Vec<u8>) -> Result<(), Interrupted> {
+        let now = self.session.pool.cluster.layout().await.map_err(|_| Interrupted)?;
+        let before = std::mem::replace(&mut self.layout, now);
+        let needs_every_primary = self.session.is_tracking || !self.feeds.keyspace.is_empty();
+        if needs_every_primary && !before.has_same_primaries(&self.layout) {
+            return Err(Interrupted);
+        }
+        if self.session.is_tracking && self.session.pool.login.protocol == Protocol::Resp3 {
+            out.extend_from_slice(INVALIDATE_ALL);
+        }
+        Ok(())
+    }
+
     /// An invalidation goes after the replies in hand, since it may be about one of them.
     async fn write(&mut self, mut out: Vec<u8>) -> Result<(), Interrupted> {
         while let Ok(push) = self.pushes.try_recv() {
-            write_push(&push, &mut out);
+            write_push(&push, self.session.pool.login.protocol, &mut out);
         }
         self.pipe.write_all(&out).await.map_err(|_| Interrupted)
     }
@@ -143,6 +167,7 @@ impl Session {
         Self {
             pool: Pool::new(cluster, login, Some(private)),
             transaction: Transaction::default(),
+            is_tracking: false,
             window: MAX_RUN,
         }
     }
@@ -154,7 +179,7 @@ impl Session {
             ..private
         });
         let pool = Pool::new(self.pool.cluster.clone(), Login::default(), private);
-        Self { pool, transaction: Transaction::default(), window: MAX_RUN }
+        Self { pool, transaction: Transaction::default(), is_tracking: false, window: MAX_RUN }
     }
 
     /// Returns how many of the commands it ran.
@@ -219,6 +244,9 @@ impl Session {
                 link.send([args.bytes()]).await.is_ok_and(|reply| !merge::is_error(&reply));
             followed.then_some(()).ok_or(Interrupted)?;
         }
+        if tracks {
+            self.is_tracking = args.is(2, "on");
+        }
         if matches!(info.role, Role::Auth | Role::Hello) {
             self.pool.login = self.pool.login.after(info.role, args);
         } else if let Some(Private { greeting, .. }) = &mut self.pool.private {
@@ -242,7 +270,7 @@ pub fn sets_state(info: &CommandInfo) -> bool {
         || matches!(info.name.as_str(), "client|setname" | "client|no-evict" | "client|no-touch")
 }
 
-fn write_push(push: &Frame, out: &mut Vec<u8>) {
+fn write_push(push: &Frame, protocol: Protocol, out: &mut Vec<u8>) {
     fn write(frame: &Frame, kind: u8, out: &mut Writer) {
         match frame {
             Frame::Array(items) => {
@@ -254,5 +282,6 @@ fn write_push(push: &Frame, out: &mut Vec<u8>) {
             Frame::Nil | Frame::Error(_) => out.nil(),
         }
     }
-    write(push, b'>', &mut Writer::new(out, Protocol::Resp3));
+    let kind = if protocol == Protocol::Resp3 { b'>' } else { b'*' };
+    write(push, kind, &mut Writer::new(out, protocol));
 }

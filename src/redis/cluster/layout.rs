@@ -32,6 +32,8 @@ pub struct Layout {
     owners: Vec<u16>,
     /// Whether each shard has answered, no slot is moving, and no two nodes claim one.
     pub is_at_rest: bool,
+    /// Differs once a slot has moved or begun to, or a primary has changed. All proxies agree on it.
+    pub digest: u64,
 }
 
 impl Layout {
@@ -77,7 +79,8 @@ impl Layout {
         }
         let shards = primaries.iter().filter(|node| !node.tag.is_empty()).count();
         let owners = owners.iter().map(|owner| owner.map_or(0, |nth| places[nth])).collect();
-        (shards > 0).then_some(Self { primaries, shards, owners, is_at_rest })
+        let digest = digest(&primaries);
+        (shards > 0).then_some(Self { primaries, shards, owners, is_at_rest, digest })
     }
 
     pub fn shards(&self) -> &[Arc<Node>] {
@@ -94,9 +97,26 @@ impl Layout {
         self.owners[slot].into()
     }
 
+    pub fn is_resharding(&self) -> bool {
+        self.primaries.iter().any(|node| node.report.moving_slots().next().is_some())
+    }
+
+    pub fn has_same_primaries(&self, other: &Self) -> bool {
+        self.primaries.len() == other.primaries.len()
+            && self.primaries.iter().all(|node| other.find(&node.report.id).is_some())
+    }
+
     pub fn find(&self, id: &str) -> Option<&Arc<Node>> {
         self.primaries.iter().find(|node| node.report.id == id)
     }
+}
+
+fn digest(primaries: &[Arc<Node>]) -> u64 {
+    let mut hash = sha1_smol::Sha1::new();
+    for Report { id, config_epoch, claim, .. } in primaries.iter().map(|node| &node.report) {
+        hash.update(format!("{id} {config_epoch} {claim}\n").as_bytes());
+    }
+    hash.digest().bytes()[..8].iter().fold(0, |digest, &byte| digest << 8 | u64::from(byte))
 }
 
 /// The lowest number that hashes to a slot of the node's, so that most reshardings keep the tag.

@@ -54,6 +54,14 @@ impl Merge {
     }
 }
 
+/// The error for a write of which only some parts succeeded. Any other would say that nothing changed.
+pub fn half_done(replies: &[Bytes]) -> Option<Bytes> {
+    let failure = replies.iter().find(|reply| is_error(reply))?;
+    let cause = String::from_utf8_lossy(failure[1..].trim_ascii_end());
+    let line = format!("ERR outcome unknown: only some of the keys' slots took the write: {cause}");
+    replies.iter().any(|reply| !is_error(reply)).then(|| error(&line))
+}
+
 /// Takes the Cluster out of a reply to INFO or HELLO.
 pub fn disguise(command: &str, reply: Bytes) -> Bytes {
     const CLUSTER_MODE: &[u8] = b"$4\r\nmode\r\n$7\r\ncluster\r\n";

@@ -2,6 +2,7 @@
 
 mod feeds;
 mod gateway;
+mod keyspace;
 mod layout;
 mod merge;
 mod pool;
@@ -9,6 +10,7 @@ mod redirect;
 mod report;
 mod route;
 mod router;
+mod scan;
 mod survey;
 mod transaction;
 
@@ -19,7 +21,7 @@ use arc_swap::ArcSwapOption;
 use bytes::{Buf, Bytes, BytesMut};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, watch};
 
 pub use self::gateway::dedicated_connection;
 pub use self::layout::{Layout, Node, slot_of};
@@ -41,6 +43,7 @@ const REMEMBERED_SCRIPTS: usize = 512;
 pub struct Cluster {
     connector: Arc<Connector>,
     layout: Arc<ArcSwapOption<Layout>>,
+    layout_changes: watch::Sender<()>,
     surveys: Batcher<Survey>,
     own_login: Login,
     key_prefix: String,
@@ -59,17 +62,20 @@ impl Cluster {
         config: &RedisConfig,
     ) -> Self {
         let layout = Arc::new(ArcSwapOption::empty());
+        let layout_changes = watch::Sender::new(());
         let surveys = Batcher::new(Survey {
             connector: connector.clone(),
             login: login.clone(),
             tls: config.url.tls,
             seeds: seeds.to_vec(),
             layout: layout.clone(),
+            changes: layout_changes.clone(),
             memory: Default::default(),
         });
         Self {
             connector,
             layout,
+            layout_changes,
             surveys,
             own_login: login,
             key_prefix: config.key_prefix.clone(),

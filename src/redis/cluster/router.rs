@@ -11,12 +11,11 @@ use super::merge::{self, Merge, error};
 use super::pool::Pool;
 use super::redirect::{Answer, Errand, take_reply};
 use super::route::{self, Route};
+use super::scan::scan;
 use crate::redis::commands::{CommandInfo, CommandTable, Role};
 use crate::redis::{Link, RedisError};
-use crate::resp::{self, Args, Command, Frame, elements};
+use crate::resp::{self, Args, Command};
 
-/// A SCAN cursor is a node's own cursor times this, plus the node's position.
-const CURSOR_NODES: u64 = 1024;
 /// A write cannot be run again, so all their replies must be kept, however large.
 const MAX_WRITES_TOGETHER: usize = 16;
 /// Larger scripts are left to the client to send again.
@@ -193,12 +192,16 @@ impl Pool {
                 parts
                     .iter()
                     .for_each(|(slot, part)| commands.push((Some(*slot), part.args().bytes())));
-                merge.apply(&self.run_together(&commands).await)
+                let replies = self.run_together(&commands).await;
+                let writes = info.is_some_and(|info| info.writes);
+                merge::half_done(&replies)
+                    .filter(|_| writes)
+                    .unwrap_or_else(|| merge.apply(&replies))
             }
             Route::Everywhere(merge) => {
                 self.everywhere(*args, merge, name.starts_with("wait")).await?
             }
-            Route::Scan => self.scan(*args).await?,
+            Route::Scan => scan(self, *args).await?,
             Route::Refused(line) => error(line),
         })
     }
@@ -248,32 +251,6 @@ impl Pool {
             });
         }
         Ok(merge.apply(&replies))
-    }
-
-    async fn scan(&self, args: Args<'_>) -> Result<Bytes, RedisError> {
-        let Some(cursor) = str::from_utf8(&args[1]).ok().and_then(|text| text.parse::<u64>().ok())
-        else {
-            return Ok(error("ERR invalid cursor"));
-        };
-        let (layout, place) = (self.cluster.layout().await?, cursor % CURSOR_NODES);
-        let Some(node) = layout.primaries.get(place as usize) else {
-            return Ok(Bytes::from_static(b"*2\r\n$1\r\n0\r\n*0\r\n"));
-        };
-        let (own_cursor, mut words) =
-            ((cursor / CURSOR_NODES).to_string(), Vec::from_iter(args.iter()));
-        words[1] = own_cursor.as_bytes();
-        let reply = self.link(node).await?.send([&resp::command(&words)[..]]).await?;
-        let Some(&[next, keys]) = elements(&reply).as_deref() else { return Ok(reply) };
-        let next = Frame::parse(&reply.slice_ref(next)).ok().and_then(|next| next.integer());
-        let next = match next.unwrap_or(0) as u64 {
-            0 => (place + 1) % layout.primaries.len() as u64,
-            next => next.wrapping_mul(CURSOR_NODES) + place,
-        };
-        Ok(merge::encode(|out| {
-            out.array(2);
-            out.bulk(next.to_string().as_bytes());
-            out.raw(keys);
-        }))
     }
 
     /// One server would know a script for every key once it had run it for one.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
 use futures_util::future::join_all;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, watch};
 
 use super::layout::Layout;
 use super::report::Report;
@@ -20,6 +20,8 @@ pub struct Survey {
     pub tls: bool,
     pub seeds: Vec<Address>,
     pub layout: Arc<ArcSwapOption<Layout>>,
+    /// Told when the layout differs from the one before.
+    pub changes: watch::Sender<()>,
     pub memory: Mutex<Memory>,
 }
 
@@ -78,6 +80,9 @@ impl Survey {
         let replicas = reports.iter().filter(|report| !report.is_primary);
         memory.replicas = replicas.map(|report| report.address(self.tls)).collect();
         self.layout.store(Some(layout.clone()));
+        if previous.as_ref().is_some_and(|previous| previous.digest != layout.digest) {
+            self.changes.send_replace(());
+        }
         for node in known().filter(|node| layout.find(&node.report.id).is_none()) {
             tracing::warn!(address = %node.address, "a Redis node is no longer a primary");
             // One that answers will redirect what it has been sent.
