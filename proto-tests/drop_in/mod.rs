@@ -14,6 +14,7 @@ mod random;
 mod schemas;
 mod tracking;
 mod transactions;
+mod unnamed_keys;
 
 use crate::harness::{Client, Proxy, Stack, USER_MAPS, USERS};
 

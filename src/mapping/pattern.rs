@@ -131,6 +131,18 @@ impl Pattern {
         key
     }
 
+    /// A key with some value of the right type for each placeholder.
+    pub fn example(&self) -> Vec<u8> {
+        let values = self.placeholders.iter().map(|placeholder| match &placeholder.key_type {
+            KeyType::Uuid => "00000000-0000-0000-0000-000000000000",
+            KeyType::Date => "2000-01-01",
+            KeyType::Boolean => "t",
+            KeyType::Enum(labels) => labels.first().map_or("", String::as_str),
+            _ => "1",
+        });
+        self.fill_in(&values.collect::<Vec<_>>())
+    }
+
     /// A SCAN pattern that covers every key of this one.
     pub fn glob(&self) -> String {
         let rest = self.placeholders.iter().map(|p| format!("*{}", glob::escape(&p.followed_by)));

@@ -7,6 +7,7 @@ use super::flush::would_empty_queue;
 use super::mapped::{Context, MAX_SHARED_COMMAND, Verdict, can_share};
 use super::own::{Expect, Handling};
 use super::split::Split;
+use super::unnamed_keys;
 use crate::mapping::unit::Unit;
 use crate::redis::RedisError;
 use crate::redis::commands::{CommandInfo, Role};
@@ -120,6 +121,14 @@ impl Client {
                 self.refuse("NOAUTH Authentication required.");
                 return Ok(());
             }
+            Role::Sort | Role::SwapDb if fits => {
+                self.drain_own().await?;
+                let endpoint = &self.shared.cache.endpoint;
+                if let Some(error) = unnamed_keys::refusal(endpoint, context, info, args).await {
+                    self.refuse(&error);
+                    return Ok(());
+                }
+            }
             Role::Client if info.admin && fits => self.note_pause(context, info, args),
             Role::Multi | Role::Exec | Role::Discard | Role::Watch => {
                 return self.run_transaction_command(context, info, args).await;
@@ -208,8 +217,8 @@ impl Client {
         }
         let changes_rules = info.role == Acl
             || matches!(info.name.as_str(), "config|set" | "module|load" | "module|loadex");
-        let shareable =
-            can_share(info) || matches!(info.role, Keys | Scan | DbSize | RandomKey | Move | Copy);
+        let shareable = can_share(info)
+            || matches!(info.role, Keys | Scan | DbSize | RandomKey | Move | Copy | Sort);
         let on_lane = shareable
             && !self.pinned
             && !context.paused

@@ -20,6 +20,7 @@ mod startup;
 mod status;
 mod tracking;
 mod tunnel;
+mod unnamed_keys;
 mod wait;
 mod wire;
 

@@ -36,6 +36,7 @@ pub enum Role {
     Publish,
     Flush,
     SwapDb,
+    Sort,
     Move,
     Copy,
 }
@@ -76,6 +77,7 @@ impl Role {
             ("publish" | "spublish", _) => Self::Publish,
             ("flushall" | "flushdb", _) => Self::Flush,
             ("swapdb", _) => Self::SwapDb,
+            ("sort" | "sort_ro", _) => Self::Sort,
             ("move", _) => Self::Move,
             ("copy", _) => Self::Copy,
             _ => Self::Plain,
