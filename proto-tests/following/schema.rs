@@ -114,6 +114,20 @@ async fn a_renamed_enum_label_shows() {
 }
 
 #[tokio::test]
+async fn a_change_to_a_type_deep_inside_a_column_shows() {
+    let pair = pair_on(
+        "CREATE TYPE mood AS ENUM ('sad'); CREATE TYPE day AS (mood mood);
+         CREATE TABLE counts (id int PRIMARY KEY, n day[]); INSERT INTO counts VALUES (1, '{(sad)}');",
+    )
+    .await;
+    pair.warm("n:1", "{(sad)}").await;
+    pair.change("ALTER TYPE mood RENAME VALUE 'sad' TO 'blue'").await;
+    pair.warm("n:1", "{(blue)}").await;
+    pair.change("ALTER TYPE day ADD ATTRIBUTE hours int").await;
+    pair.assert_reads("n:1", Some(r#"{"(blue,)"}"#)).await;
+}
+
+#[tokio::test]
 async fn truncate_purges_only_the_maps_of_its_table() {
     let pair = pair_on(COUNTS).await;
     pair.warm("other:1", "7").await;

@@ -22,7 +22,7 @@ async fn stack() -> Stack {
     let stack = Stack::start(&format!("{USERS}{SCHEMA}")).await;
     let role = "CREATE ROLE reader LOGIN REPLICATION; GRANT ALL ON ALL TABLES IN SCHEMA public TO reader;
                 REVOKE TEMP ON DATABASE shop FROM PUBLIC; REVOKE CREATE ON SCHEMA public FROM PUBLIC;
-                ALTER ROLE reader SET app.tenant = 'ada'";
+                GRANT CREATE ON SCHEMA public TO app; ALTER ROLE reader SET app.tenant = 'ada'";
     stack.postgres.admin().await.execute(role).await;
     stack
 }
@@ -114,6 +114,7 @@ async fn replacing_a_function_that_a_where_calls_shows() {
     catch_up(&proxy).await;
     proxy.call("GET f0:2").await.assert_nil();
 
+    warm(&stack, &proxy, "f0:1", "ada").await;
     stack.sql.execute("ALTER FUNCTION is_small STABLE").await;
     catch_up(&proxy).await;
     proxy.call("GET f0:1").await.assert_error("STABLE");

@@ -97,7 +97,26 @@ CROSS JOIN LATERAL (
             ARRAY(SELECT enumlabel FROM pg_enum WHERE enumtypid IN (base.oid, base.element)
                   ORDER BY oid),
             ARRAY(SELECT concat(attname, atttypid) FROM pg_attribute
-                  WHERE attrelid = base.composite ORDER BY attnum)
+                  WHERE attrelid = base.composite ORDER BY attnum),
+            -- The labels and attributes of types that lie deeper in a type of the user's.
+            CASE WHEN base.oid >= 16384 THEN (
+                WITH RECURSIVE within(oid) AS (
+                    SELECT base.oid UNION
+                    SELECT part FROM within JOIN pg_type y USING (oid), unnest(
+                        ARRAY[y.typelem, y.typbasetype]
+                        || ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = y.typrelid)
+                        || ARRAY(SELECT rngsubtype FROM pg_range WHERE y.oid IN (rngtypid, rngmultitypid))
+                    ) AS part WHERE part >= 16384
+                )
+                SELECT string_agg(name, ' ' ORDER BY y.oid, place)
+                FROM within JOIN pg_type y USING (oid), LATERAL (
+                    SELECT enumlabel::text, oid::int8 FROM pg_enum
+                    WHERE enumtypid = y.oid AND y.oid NOT IN (base.oid, base.element)
+                    UNION ALL
+                    SELECT concat(attname, atttypid), attnum FROM pg_attribute
+                    WHERE attrelid = y.typrelid AND y.oid <> base.oid
+                ) AS parts(name, place)
+            ) END
         ), ',' ORDER BY a.attnum) AS signature
     FROM pg_attribute a
     CROSS JOIN LATERAL (
