@@ -114,7 +114,12 @@ async fn a_claim_that_redis_loses_is_heeded_until_it_is_put_back() {
     let mut redis = stack.redis.client().await;
     new.freeze();
     assert_eq!(redis.call("FLUSHALL").await, "OK");
-    wait_for_judgement(&mut redis).await;
+    // It either times the lost claim, or goes back to listening for new ones.
+    eventually("the proxy to notice", async || {
+        let listeners = redis.call("PUBSUB NUMSUB throughline:changes:0:claims").await;
+        listeners.items[1] == 1 || redis.call(&format!("EXISTS {RECORD}")).await == 1
+    })
+    .await;
     old.call("SET s:1 x").await.assert_error(LACKS);
 }
 
@@ -218,7 +223,7 @@ async fn no_claim_ends_while_a_proxy_that_announces_nothing_is_running() {
     wait_for_judgement(&mut redis).await;
     age(&mut redis, RECORD).await;
     wait_for_judgement(&mut redis).await;
-    lacking.call("SET s:1 x").await.assert_error(LACKS);
+    assert!(!has_no_claims(&mut redis).await);
     drop(older);
     age_until(&stack, &lacking, ENDED).await;
 }
@@ -261,7 +266,12 @@ async fn a_proxy_that_was_away_does_not_take_an_ended_claim_back() {
     set_when_plain(&lacking, "s:2", "mine EX 1000").await;
 
     away.thaw();
-    away.wait_for_log("such as 's:2'").await;
+    let mut redis = stack.redis.client().await;
+    eventually("the proxy to notice", async || {
+        assert!(has_no_claims(&mut redis).await);
+        away.log().contains("such as 's:2'")
+    })
+    .await;
     assert_eq!(away.call("GET s:2").await, "bob");
     assert_eq!(lacking.call("GET s:2").await, "mine");
 }

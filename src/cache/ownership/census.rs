@@ -1,5 +1,6 @@
 //! Keys that were there first are not ours. Before a map is claimed, this looks for them.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -75,8 +76,7 @@ pub async fn foreign_keys(
 /// Leaves out maps whose keys this proxy holds already, or has been told to purge.
 fn unchecked_maps(ownership: &Ownership, schema: &Schema) -> Vec<Arc<Map>> {
     let state = ownership.state.lock();
-    let mut held: std::collections::HashSet<_> =
-        state.schema.maps().map(|map| KeySet::of(map)).collect();
+    let mut held: HashSet<_> = state.schema.maps().map(|map| KeySet::of(map)).collect();
     held.retain(|keys| state.taken.contains(keys));
     let is_unchecked = |map: &&Arc<Map>| {
         !held.contains(&KeySet::of(map)) && !state.may_purge.contains(&map.config.key)

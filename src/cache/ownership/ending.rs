@@ -26,7 +26,7 @@ use crate::sabotage;
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
 pub async fn end_abandoned_claims(cache: Arc<Cache>) {
-    let mut watch = Watch { name: new_token(), has_warned: false };
+    let mut watch = Watch { name: format!("proxy {}", new_token()), has_warned: false };
     loop {
         tokio::time::sleep(WATCH_INTERVAL).await;
         if let Ok(links) = cache.trust.links()

@@ -13,8 +13,8 @@ use crate::redis::{Link, Login, RedisError};
 use crate::resp::{self, Frame, Protocol};
 
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
-/// With no maps, the proxy's user need not have any rights to its keys or channels.
-const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
+/// A refusal may be for good: with no maps, the proxy's user need not be allowed to subscribe.
+const LONGEST_PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
 /// Shows up a connection that has died in silence.
 const PING_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -36,8 +36,12 @@ pub async fn read_claims(cache: &Cache) -> Result<(), RedisError> {
 }
 
 pub async fn wait_for_claims(cache: &Cache) {
+    let mut pause = RECONNECT_PAUSE;
     while let Err(error) = listen(cache).await {
-        let pause = if error.is_denial() { PAUSE_AFTER_REFUSAL } else { RECONNECT_PAUSE };
+        pause = match error {
+            RedisError::Refused(_) => LONGEST_PAUSE_AFTER_REFUSAL.min(pause * 2),
+            _ => RECONNECT_PAUSE,
+        };
         tokio::time::sleep(pause).await;
     }
 }
