@@ -115,7 +115,9 @@ async fn count(
             10..300 => &["GET", &key],
             _ => &["INCR", &key],
         };
+        let writing = world.writers.read().await;
         let reply = connection.call(&command.join(" ")).await;
+        drop(writing);
         let unknown = reply.as_ref().is_none_or(|r| r.raw.starts_with(b"-ERR outcome unknown"));
         let value = reply.filter(|reply| !reply.is_error() && matches!(command[0], "GET" | "INCR"));
         let value = value.map(|reply| reply.optional().map_or(0, |text| text.parse().unwrap()));

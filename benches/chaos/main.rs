@@ -57,12 +57,13 @@ enum Command {
         rounds: u64,
     },
     /// Moves three proxies from an earlier binary to this one and back, and checks every reply
+    #[command(override_usage = "./dev upgrade [--debug] [EARLIER] [OPTIONS]")]
     Upgrade(Upgrade),
 }
 
 #[derive(Args)]
 struct Upgrade {
-    /// The earlier binary. `./dev upgrade` builds it from a commit
+    /// The earlier binary, or a commit for `./dev upgrade` to build [default: the last release]
     #[arg(value_parser = |path: &str| std::fs::canonicalize(path))]
     earlier: PathBuf,
     /// Draws the workload and the faults [default: random]

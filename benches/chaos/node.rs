@@ -4,10 +4,11 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use tokio::net::TcpStream;
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use crate::harness::{Proxy, ProxyConfig, Relay};
+use crate::harness::{Proxy, ProxyConfig, Relay, eventually};
 
 pub const NODES: usize = 3;
 
@@ -16,6 +17,10 @@ pub enum Server {
     Redis,
     Postgres,
 }
+
+/// An earlier build would not start, because it does not know the write-behind queue's format.
+#[derive(Debug)]
+pub struct QueueTooNew;
 
 pub struct Node {
     pub redis_link: Relay,
@@ -47,7 +52,7 @@ impl Node {
             address: parking_lot::Mutex::default(),
             life: parking_lot::Mutex::default(),
         };
-        *node.proxy.lock().await = node.start_proxy().await;
+        *node.proxy.lock().await = node.start_proxy().await.expect("a new Redis has no queue");
         Arc::new(node)
     }
 
@@ -58,14 +63,20 @@ impl Node {
         }
     }
 
-    pub async fn start_proxy(&self) -> Option<Proxy> {
-        let mut config = self.config.clone()?;
-        if let Some(path) = &*self.program.lock() {
-            config = config.program(path);
+    /// `None` on a node that runs no proxy.
+    pub async fn start_proxy(&self) -> Result<Option<Proxy>, QueueTooNew> {
+        let Some(config) = self.config.clone() else { return Ok(None) };
+        let earlier = self.program.lock().clone();
+        let proxy = earlier.iter().fold(config, |config, path| config.program(path)).spawn();
+        let has_exited = || proxy.process.exit_status().is_some();
+        let listens = async || TcpStream::connect(proxy.address()).await.is_ok();
+        eventually("the proxy to start", async || has_exited() || listens().await).await;
+        if earlier.is_some() && has_exited() && proxy.log().contains("queue has format") {
+            return Err(QueueTooNew);
         }
-        let proxy = config.start_untrusted().await;
+        proxy.process.assert_running();
         *self.address.lock() = Some(proxy.address());
-        Some(proxy)
+        Ok(Some(proxy))
     }
 
     /// Before the proxy's port is released, which another process may take.

@@ -143,7 +143,7 @@ impl<'a> Strike<'a> {
         self.node.forget_address();
         drop(proxy);
         self.round.conditions.lock().starts.push((node, self.round.clock.now()));
-        *slot = self.node.start_proxy().await;
+        *slot = self.world.start_proxy(self.node).await;
     }
 
     /// A long freeze outlasts the staleness bound, and often the follower's lease too.

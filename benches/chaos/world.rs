@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, RwLock};
 
-use crate::connection::info;
-use crate::harness::{Postgres, ProxyConfig, Relay};
+use crate::connection::{Connection, info};
+use crate::harness::{Postgres, Proxy, ProxyConfig, Relay, eventually};
 use crate::node::{NODES, Node};
 use crate::topology::{Shape, Topology};
 use crate::workload::{ALIASED, PLAIN};
@@ -72,6 +72,8 @@ pub struct World {
     pub redis: Mutex<Topology>,
     pub postgres: Mutex<Postgres>,
     pub postgres_url: String,
+    /// A write-behind client shares this for each command, so taking it whole pauses them all.
+    pub writers: RwLock<()>,
 }
 
 impl World {
@@ -94,8 +96,14 @@ impl World {
         }
         let nodes = join_all((0..NODES).map(|_| start_node(&setup, &redis, &postgres))).await;
         let postgres_url = postgres.url();
-        let world =
-            Self { setup, nodes, redis: redis.into(), postgres: postgres.into(), postgres_url };
+        let world = Self {
+            setup,
+            nodes,
+            redis: redis.into(),
+            postgres: postgres.into(),
+            postgres_url,
+            writers: RwLock::default(),
+        };
         world.wait_until_trusted().await;
         world
     }
@@ -110,11 +118,49 @@ impl World {
     }
 
     pub async fn wait_until_trusted(&self) {
+        if self.is_mixed() {
+            return eventually("a mixed fleet's trust", async || self.mixed_fleet_trusts().await)
+                .await;
+        }
         for node in &self.nodes {
             if let Some(proxy) = &*node.proxy.lock().await {
                 proxy.wait_until_trusted().await;
             }
         }
+    }
+
+    fn is_mixed(&self) -> bool {
+        let earlier = self.nodes.iter().filter(|node| node.program.lock().is_some());
+        (1..NODES).contains(&earlier.count())
+    }
+
+    /// Two builds may have different versions of a map, and then only the follower's is trusted.
+    async fn mixed_fleet_trusts(&self) -> bool {
+        let infos = join_all(self.nodes.iter().map(info)).await;
+        infos.iter().any(|info| info.contains("follower:leader") && info.contains("trusted:yes"))
+            && infos.iter().all(|info| info.contains("trusted=yes"))
+    }
+
+    /// Starts the node's proxy. An earlier build refuses a write-behind queue of a newer format, so
+    /// then this takes the manual's step: pause the writers, run TL.WAIT, and start it again.
+    pub async fn start_proxy(&self, node: &Node) -> Option<Proxy> {
+        if let Ok(proxy) = node.start_proxy().await {
+            return proxy;
+        }
+        println!(
+            "The earlier build refused the write-behind queue: pausing the writers to drain it"
+        );
+        let _paused = self.writers.write().await;
+        let mut started = None;
+        eventually("the earlier build to accept the queue", async || {
+            for other in &self.nodes {
+                Connection::new(other.clone()).call("TL.WAIT 1000").await;
+            }
+            started = node.start_proxy().await.ok().flatten();
+            started.is_some()
+        })
+        .await;
+        started
     }
 
     /// How many reads each running proxy has answered from its memory or from Redis.
