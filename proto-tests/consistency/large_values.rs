@@ -13,6 +13,7 @@ async fn a_value_over_the_default_limit_is_refused_without_a_look_at_postgres() 
     let (mut client, value) = (proxy.client().await, "x".repeat(16 * MIB + 1));
     let _table = lock(&stack, "LOCK users").await;
     client.call_args(&["SET", "name:1", &value]).await.assert_error(REFUSAL);
+    client.call_args(&["SET", "name:1", &"x".repeat(100_000_000)]).await.assert_error(REFUSAL);
     assert_eq!(client.call_args(&["SET", "plain", &value]).await, "OK");
 }
 

@@ -138,3 +138,24 @@ async fn a_role_that_cannot_read_row_versions_notices_a_value_that_returns() {
     let mut client = watching(&proxy, "name:1").await;
     assert_eq!(exec(&mut client, "SET name:1 mine").await.texts(), ["OK"]);
 }
+
+// Fails without: watch-mark
+#[tokio::test]
+async fn queued_writes_that_cancel_out_fail_the_watch() {
+    let stack = Stack::start(USERS).await;
+    let config = stack.proxy(&USER_MAPS.replace("write-through", "write-behind"));
+    let pair = Pair::of(stack, config).await;
+    for (key, writes) in [
+        ("user:9", ["HSET user:9 name x", "DEL user:9"]),
+        ("user:1", ["HINCRBY user:1 visits 1", "HINCRBY user:1 visits -1"]),
+    ] {
+        let mut client = watching(&pair.a, key).await;
+        for write in writes {
+            assert!(!pair.b.call(write).await.is_error());
+        }
+        let mut later = watching(&pair.a, key).await;
+        assert_eq!(pair.b.call("TL.WAIT").await, "OK");
+        exec(&mut client, "SET name:2 lost").await.assert_nil();
+        assert_eq!(exec(&mut later, "GET name:2").await.texts(), ["bob"]);
+    }
+}

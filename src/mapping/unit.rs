@@ -35,10 +35,10 @@ pub struct Watch {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mark(pub u64);
 
-/// Compares a key's present version with the one that was watched.
-impl PartialEq<Watch> for u32 {
-    fn eq(&self, watch: &Watch) -> bool {
-        *self == watch.version
+impl Watch {
+    /// Whether a key that now has this version and this mark is unchanged.
+    pub fn holds(&self, version: u32, mark: Option<Mark>) -> bool {
+        version == self.version && (self.mark.is_none() || mark == self.mark)
     }
 }
 

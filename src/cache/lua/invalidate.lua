@@ -9,6 +9,7 @@ if state == INTACT then
   local guards = read_guards()
   for i, key in ipairs(keys) do
     local guard = guards[i]
+    end_watch(ROW_MARK, key)
     if token_of(guard) ~= ARGV[7 + i] then
       drop(key, guard)
     elseif #guard > 30 then
@@ -18,7 +19,6 @@ if state == INTACT then
       set_guard(key, NO_TOKEN)
     end
   end
-  end_watches()
   apply()
 end
 return { state, now_us }

@@ -139,19 +139,12 @@ local function read_guards()
   return #keys > 0 and call('HMGET', GUARDS, unpack(keys)) or {}
 end
 
--- The mark of a watched key is a field of GUARDS that starts with NUL, which no mapped key holds.
-local function watch_fields()
-  local fields = {}
-  for i, key in ipairs(keys) do
-    fields[i] = '\0' .. key
-  end
-  return fields
-end
+-- The mark of a watched key is a field of GUARDS: the key behind NUL, which no mapped key holds.
+-- A write-behind key has another, which only a queued write removes, since draining is no change.
+local ROW_MARK, QUEUE_MARK = '\0', '\0\0'
 
-local function end_watches()
-  if #keys > 0 then
-    call('HDEL', GUARDS, unpack(watch_fields()))
-  end
+local function end_watch(kind_of_mark, key)
+  set_guard(kind_of_mark .. key, NO_TOKEN)
 end
 
 local function in_epoch(epoch)

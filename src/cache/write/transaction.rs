@@ -146,7 +146,7 @@ impl<'a> Transaction<'a> {
         self.open(false).await?;
         self.hold_absent_rows(plans).await?;
         let marked: Vec<_> = plans.iter().flatten().flat_map(|p| p.unit.marked_keys()).collect();
-        self.marks = watches::marks(self.cache, &marked).await.map_err(Setback::Redis)?;
+        self.marks = watches::marks(&self.cache.trust, marked).await.map_err(Setback::Redis)?;
         let mut progress = Vec::with_capacity(jobs.len());
         for (job, plan) in jobs.iter().zip(plans) {
             let mut done = Progress::default();
@@ -268,9 +268,9 @@ impl<'a> Transaction<'a> {
     }
 
     fn is_unchanged(&self, key: &Key, watch: &Watch, slot: usize) -> bool {
-        let stands =
-            |mark| self.marks.get(key) == Some(&mark) && !self.draft.traceless.contains(key);
-        self.draft.version(key, slot) == watch.version && watch.mark.is_none_or(stands)
+        // This batch removes marks only as it commits.
+        let mark = self.marks.get(key).filter(|_| !self.draft.traceless.contains(key));
+        watch.holds(self.draft.version(key, slot), mark.copied())
     }
 
     /// Makes the slots exact, which mostly they are already.
