@@ -19,7 +19,7 @@ use crate::batch::Work;
 use crate::cache::links::Links;
 use crate::cache::scripts::{MAX_KEYS, new_token};
 use crate::cache::trust::Trust;
-use crate::cache::{Cache, Failure, copies};
+use crate::cache::{Cache, Failure, copies, watches};
 use crate::mapping::map::{Key, Row};
 use crate::mapping::ops::Value;
 use crate::mapping::unit::{Reach, Unit};
@@ -181,6 +181,10 @@ impl Enqueue {
         let connection = self.connection.of(&links);
         let mut sheet = self.read(&links, &connection, keys.into_values().collect()).await?;
         self.reload_other_modes(&mut sheet, jobs).await;
+        // A write that comes after these are read takes the ticket or changes the stamp.
+        let marked = jobs.iter().flat_map(|job| &job.units).flat_map(Unit::marked_keys).collect();
+        let marks = watches::marks(&self.trust, marked).await?;
+        sheet.lines.iter_mut().for_each(|line| line.mark = marks.get(line.key).copied());
         let mut outcomes: Vec<_> = jobs
             .iter()
             .zip(&places)

@@ -8,7 +8,7 @@ use super::pending::{Format, Pending, STAMP, Terms, Write};
 use crate::mapping::map::{Form, Key, Layout, Map, Row};
 use crate::mapping::ops::Value;
 use crate::mapping::shape::RowChange;
-use crate::mapping::unit::{Seen, Step, Unit, View};
+use crate::mapping::unit::{Mark, Seen, Step, Unit, View, Watch};
 use crate::resp::{Protocol, Writer};
 
 pub struct Sheet<'a> {
@@ -25,6 +25,8 @@ pub struct Line<'a> {
     pub state: Option<Result<Pending, String>>,
     pub written: bool,
     pub evicted: bool,
+    /// Known only if a unit watches the key.
+    pub mark: Option<Mark>,
     /// A line whose fate this one shares, or itself.
     partner: usize,
 }
@@ -32,6 +34,10 @@ pub struct Line<'a> {
 impl Line<'_> {
     pub fn pending(&self) -> Option<&Pending> {
         self.state.as_ref()?.as_ref().ok()
+    }
+
+    fn is_unchanged(&self, watch: &Watch, now_ms: i64) -> bool {
+        !self.written && watch.holds(version(self.value(now_ms).as_ref()), self.mark)
     }
 
     fn row(&self) -> Option<&Row> {
@@ -57,6 +63,7 @@ impl<'a> Sheet<'a> {
             state: Pending::in_full(key, found),
             written: false,
             evicted: false,
+            mark: None,
             partner,
         };
         Self { lines: keys.zip(found).enumerate().map(line).collect(), now_ms, terms }
@@ -96,8 +103,7 @@ impl<'a> Sheet<'a> {
             return Writer::new(out, protocol).error(error);
         }
         let mut watched = unit.watched.iter().zip(&places[places.len() - unit.watched.len()..]);
-        let now = |place: usize| version(self.lines[place].value(self.now_ms).as_ref());
-        if watched.any(|((_, seen), &place)| now(place) != *seen) {
+        if !watched.all(|((_, watch), &place)| self.lines[place].is_unchanged(watch, self.now_ms)) {
             return Writer::new(out, protocol).nil_array();
         }
         if unit.is_multi {

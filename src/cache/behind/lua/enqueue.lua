@@ -53,6 +53,7 @@ for i, key in ipairs(keys) do
   if verdicts[i] == QUEUED and entry ~= '' then
     drop(key, guards[i])
     if entry ~= '-' then
+      end_watch(QUEUE_MARK, key)
       local count = #written
       written[count + 1], written[count + 2] = key, entry
       more_in_format_2 = more_in_format_2 + count_format_2(entry) - count_format_2(entries[i])
