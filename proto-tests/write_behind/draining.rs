@@ -1,6 +1,6 @@
 //! How writes reach Postgres, and what happens to those that cannot.
 
-use super::{MAPS, PENDING, REJECTED, block_draining, visits};
+use super::{BREAKABLE, MAPS, PENDING, REJECTED, block_draining, visits};
 use crate::harness::{Direction, Relay, Stack, USERS, eventually};
 use crate::pair::Relayed;
 
@@ -220,6 +220,25 @@ async fn a_write_that_needs_one_that_is_held_up_is_not_rejected() {
     proxy.client().await.pipeline(&writes).await;
     proxy.wait_for_log("write-behind is held up").await;
     drop(locker);
+    assert_eq!(proxy.call("TL.WAIT").await, "OK");
+    assert_eq!(stack.sql.value("SELECT email FROM users WHERE id = 2").await, "ada@example.com");
+}
+
+#[tokio::test]
+async fn a_write_that_needs_one_queued_behind_a_failed_delivery_is_not_rejected() {
+    let stack = Stack::start(&format!("{USERS}{BREAKABLE}")).await;
+    let config = stack.proxy(MAPS).set("changes.source", "proxy-only");
+    let proxy = config.start().await;
+    proxy.call("HSET user:1 name eve").await;
+    proxy.wait_for_log("write-behind is held up").await;
+    let blocker = block_draining(&stack).await;
+    let writes = ["HSET user:1 email new@example.com", "HSET user:2 email ada@example.com"];
+    proxy.client().await.pipeline(&writes).await;
+    // The drainer starts afresh, and so finds both keys in one pass.
+    proxy.kill().await;
+    blocker.execute("DELETE FROM broken; COMMIT").await;
+    let proxy = config.start_untrusted().await;
+    proxy.wait_for_info("redis", "up").await;
     assert_eq!(proxy.call("TL.WAIT").await, "OK");
     assert_eq!(stack.sql.value("SELECT email FROM users WHERE id = 2").await, "ada@example.com");
 }

@@ -1,6 +1,6 @@
 //! An increment adds to the row as Postgres has it when the increment lands.
 
-use super::{MAPS, PENDING, block_draining, rejected, visits};
+use super::{BREAKABLE, MAPS, PENDING, block_draining, rejected, visits};
 use crate::harness::{Direction, Relay, Stack, USERS, eventually};
 
 fn map(key: &str, table: &str, rest: &str) -> String {
@@ -107,15 +107,7 @@ async fn an_increment_counts_once_when_its_drainer_dies_after_the_commit() {
 
 #[tokio::test]
 async fn a_key_that_is_held_up_takes_any_number_of_writes() {
-    let stack = Stack::start(&format!(
-        "{USERS}; CREATE TABLE broken AS SELECT 1; CREATE SEQUENCE attempts;
-         CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-             PERFORM nextval('attempts');
-             IF EXISTS (SELECT FROM broken) THEN RAISE disk_full; END IF;
-             RETURN NEW; END $$;
-         CREATE TRIGGER fail BEFORE UPDATE ON users FOR EACH ROW EXECUTE FUNCTION fail()"
-    ))
-    .await;
+    let stack = Stack::start(&format!("{USERS}{BREAKABLE}")).await;
     let proxy = stack.proxy(MAPS).start().await;
     let mut redis = stack.redis.client().await;
     let attempts = async || stack.sql.value("SELECT last_value FROM attempts").await;

@@ -30,6 +30,16 @@ hash = ["name", "email"]
 on_del = "delete-row"
 "#;
 
+/// Counts each UPDATE of `users` in `attempts`, and fails it as a full disk would until `broken` is
+/// emptied.
+const BREAKABLE: &str = "
+    CREATE TABLE broken AS SELECT 1; CREATE SEQUENCE attempts;
+    CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+        PERFORM nextval('attempts');
+        IF EXISTS (SELECT FROM broken) THEN RAISE disk_full; END IF;
+        RETURN NEW; END $$;
+    CREATE TRIGGER fail BEFORE UPDATE ON users FOR EACH ROW EXECUTE FUNCTION fail()";
+
 const PENDING: &str = "throughline:behind:pending";
 const REJECTED: &str = "throughline:behind:rejected";
 

@@ -47,6 +47,14 @@ pub enum Setback {
     Rows(DbError),
 }
 
+#[derive(Default)]
+pub struct Delivered {
+    /// How many keys were settled.
+    pub count: usize,
+    /// Those of them with a later part that was left for the next delivery.
+    pub unfinished: Vec<Key>,
+}
+
 struct Taken<'a> {
     key: &'a Key,
     slot: usize,
@@ -97,16 +105,15 @@ pub struct Delivery<'a> {
 }
 
 impl<'a> Delivery<'a> {
-    /// Returns how many keys were settled. With `may_reject` there is one key, and Postgres's
-    /// refusal settles it too.
+    /// With `may_reject` there is one key, and Postgres's refusal settles it too.
     pub async fn attempt(
         cache: &'a Arc<Cache>,
         schema: &'a Schema,
         keys: &'a [Key],
         may_reject: bool,
-    ) -> Result<usize, Setback> {
+    ) -> Result<Delivered, Setback> {
         if keys.is_empty() {
-            return Ok(0);
+            return Ok(Delivered::default());
         }
         let timeout = cache.database.timeout;
         let mut delivery = Self {
@@ -259,7 +266,7 @@ impl<'a> Delivery<'a> {
         self,
         committed: Result<(), Setback>,
         may_reject: bool,
-    ) -> Result<usize, Setback> {
+    ) -> Result<Delivered, Setback> {
         let Self { cache, session, draft, intents, taken, clock, gone } = self;
         drop(session);
         let rejection = match committed {
@@ -300,7 +307,9 @@ impl<'a> Delivery<'a> {
                 .await
                 .map_err(Setback::Table)?;
         }
-        Ok(taken.len() + gone)
+        let unfinished = taken.iter().filter(|taken| taken.left_at().is_some());
+        let unfinished = unfinished.map(|taken| taken.key.clone()).collect();
+        Ok(Delivered { count: taken.len() + gone, unfinished })
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use metrics::{counter, gauge};
 
-use super::delivery::{Delivery, Setback};
+use super::delivery::{Delivered, Delivery, Setback};
 use super::landed;
 use super::queue::{self, Backlog, PAGE, PROXY_NAME};
 use crate::cache::{Cache, Failure};
@@ -119,9 +119,14 @@ impl Drainer {
             let may_reject = last_try && !(held_up && depends_on_others);
             let (error, in_rows) = match Delivery::attempt(&cache, schema, &keys, may_reject).await
             {
-                Ok(count) => {
+                Ok(Delivered { count, unfinished }) => {
                     settled += count;
                     held_up |= count < keys.len();
+                    // These go before any last try, since that write may need one of them.
+                    if !last_try && !unfinished.is_empty() {
+                        settled -= unfinished.len();
+                        groups.push(Group::new(unfinished));
+                    }
                     continue;
                 }
                 Err(Setback::Busy) => break,
