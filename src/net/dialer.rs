@@ -8,8 +8,9 @@ use rustls::pki_types::ServerName;
 use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::TlsConnector;
 
+use super::address::Address;
+use super::stream::Stream;
 use super::tls::{self, Verify};
-use super::{Address, Stream};
 use crate::config::{ConfigError, RedisConfig};
 
 /// Opens connections to Redis servers and Sentinels.

@@ -207,8 +207,8 @@ impl Selector {
     }
 
     fn may_run(&self, info: &CommandInfo, args: Args) -> bool {
-        // Redis 7.0 rewrites a user's rules into any that select the same commands of its own, so
-        // their categories say nothing of a command that it lacks.
+        // A command that Redis lacks follows the rules of its stand-in. Categories cannot decide,
+        // because Redis 7.0 lists whichever rules add up to the same set of its own commands.
         self.all_commands
             || match self.commands.get(info.stand_in.unwrap_or(&info.name)) {
                 None => false,

@@ -20,7 +20,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// To a server that is asked for itself, and not as the primary.
+    /// A connection that stays open through a failover, such as one to a Sentinel.
     pub(super) fn fixed(stream: Stream) -> Self {
         Self { stream, moved: CancellationToken::new() }
     }
@@ -36,18 +36,18 @@ impl Connector {
         self.open_with(address, login, Vec::new()).await
     }
 
-    /// Each of the encoded commands in `greeting` follows the login, and must succeed.
+    /// Each of the encoded commands in `setup` follows the login, and must succeed.
     pub async fn open_with(
         &self,
         address: &Address,
         login: &Login,
-        greeting: Vec<Vec<u8>>,
+        setup: Vec<Vec<u8>>,
     ) -> Result<Stream, RedisError> {
         let dialer = self.dialer.lock().clone();
         let open = async {
             let unreachable = |error| RedisError::unavailable(format!("{address}: {error}"));
             let mut stream = dialer.dial(address).await.map_err(unreachable)?;
-            log_in(&mut stream, login, greeting).await?;
+            log_in(&mut stream, login, setup).await?;
             Ok(stream)
         };
         let silent =
@@ -56,11 +56,7 @@ impl Connector {
     }
 }
 
-async fn log_in(
-    stream: &mut Stream,
-    login: &Login,
-    greeting: Vec<Vec<u8>>,
-) -> Result<(), RedisError> {
+async fn log_in(stream: &mut Stream, login: &Login, setup: Vec<Vec<u8>>) -> Result<(), RedisError> {
     let mut commands = Vec::new();
     if let Some(password) = &login.password {
         let username = login.username.as_deref().unwrap_or(b"default");
@@ -72,9 +68,10 @@ async fn log_in(
     if login.database != 0 {
         commands.push(resp::command(&["SELECT", &login.database.to_string()]));
     }
-    // What follows a greeting's last reply, as MONITOR's lines do, must stay in the stream.
-    let read_size = if greeting.is_empty() { u64::MAX } else { 1 };
-    commands.extend(greeting);
+    // After a command such as MONITOR, Redis goes on sending. Reading a byte at a time leaves that
+    // in the stream.
+    let read_size = if setup.is_empty() { u64::MAX } else { 1 };
+    commands.extend(setup);
     exchange(stream, commands, read_size).await.map(drop)
 }
 
@@ -116,7 +113,7 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn what_follows_a_greeting_stays_in_the_stream() {
+    async fn what_follows_the_setup_stays_in_the_stream() {
         let (near, mut server) = tokio::io::duplex(256);
         let mut stream = Stream::Memory(near, CancellationToken::new().drop_guard());
         server.write_all(b"+OK\r\n+1.0 PING\r\n").await.unwrap();

@@ -25,7 +25,8 @@ const READ_SIZE: usize = 64 * 1024;
 const READ_PER_TURN: usize = 1024 * 1024;
 /// A buffer that one large value has stretched past this is let go.
 const KEPT_CAPACITY: usize = 1024 * 1024;
-/// Silence is counted in ticks, so that a pause of this process is not mistaken for Redis's.
+/// Redis's silence is counted in timer ticks and not in elapsed time, so that it is not blamed when
+/// this process was the one that stood still.
 const TICKS_PER_TIMEOUT: u32 = 4;
 
 /// For a link whose commands may block for as long as they like.
@@ -35,7 +36,8 @@ pub type PushHandler = Box<dyn FnMut(Frame) + Send>;
 /// Answers encoded commands with their replies, in parts of about the given size.
 pub type Router = Box<dyn Fn(BytesMut, usize) -> BoxFuture<'static, Part> + Send + Sync>;
 
-/// A link never reconnects. What was learned over it holds for as long as it answers.
+/// A link never reconnects. So while it answers, it is the same server that answers, and no
+/// message from it has been missed.
 pub struct Link {
     queue: Arc<Mutex<Queue>>,
     closed: CancellationToken,
@@ -265,7 +267,8 @@ impl Driver {
                     Pin::new(&mut self.stream).poll_write(cx, &self.outgoing[self.written..]);
                 let written = ready!(write).map_err(RedisError::unavailable)?;
                 self.written += written;
-                // Redis is taking in a large value. Small writes prove nothing: the kernel takes them.
+                // A large write shows that Redis is reading. A small one would succeed even if it
+                // were frozen, because the kernel buffers it.
                 if written >= READ_SIZE {
                     self.silent_ticks = 0;
                 }

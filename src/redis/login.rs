@@ -5,7 +5,7 @@ use bytes::Bytes;
 use super::commands::Role;
 use crate::resp::{Args, Protocol, parse_integer};
 
-/// The state that a connection needs before it can stand in for another.
+/// Two connections with the same login answer a command alike, so their clients can share one.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct Login {
     pub username: Option<Bytes>,

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
-/// The pause may be ended behind the proxy's back, so its own work waits no longer than this.
+/// A direct client may end the pause unseen, so the proxy's own work waits no longer than this.
 const LONGEST_WAIT_MS: u64 = 2000;
 
 /// Times are milliseconds since `origin`.
@@ -39,7 +39,8 @@ impl Pause {
         ends != 0 && self.now() < ends
     }
 
-    /// Keeps the proxy's own writes from being counted among Redis's blocked clients.
+    /// Waits for the pause to end. The proxy's own writes would otherwise block in Redis, and show
+    /// in its count of blocked clients.
     pub async fn sit_out(&self) {
         while self.is_on() && self.now() < self.began.load(Relaxed) + LONGEST_WAIT_MS {
             tokio::time::sleep(POLL_INTERVAL).await;

@@ -142,7 +142,7 @@ impl Refresh {
             }
             Err(error) if error.has_code(&["NOPERM", "ERR"]) => {
                 let (own, user) = (self.endpoint.own_login.clone(), Arc::new(User::unrestricted()));
-                (Users::Unlisted { own, user }, self.admits_strangers().await?)
+                (Users::Unlisted { own, user }, self.needs_no_password().await?)
             }
             Err(error) => return Err(error),
         };
@@ -150,7 +150,7 @@ impl Refresh {
         Ok(())
     }
 
-    async fn admits_strangers(&self) -> Result<bool, RedisError> {
+    async fn needs_no_password(&self) -> Result<bool, RedisError> {
         let connection = self.endpoint.connect(&Login::default()).await?;
         match Link::spawn(connection, self.endpoint.timeout, None).call(&["HELLO"]).await {
             Err(error) if error.has_code(&["NOAUTH"]) => Ok(false),

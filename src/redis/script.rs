@@ -20,7 +20,8 @@ pub struct Call {
     script: &'static Script,
     keys: Encoded,
     args: Encoded,
-    /// On a Cluster the keys go in ARGV, and this says whether some may be another node's.
+    /// `None` on a single server. On a Cluster the keys go in ARGV, and this says whether the script
+    /// tolerates keys that belong to another node.
     lenient: Option<bool>,
 }
 

@@ -10,6 +10,7 @@ use dashmap::DashMap;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 
+use super::cluster::routed_link;
 use super::endpoint::Endpoint;
 use super::error::RedisError;
 use super::link::Link;
@@ -56,7 +57,7 @@ impl SharedConnections {
             }
         }
         Ok(match &self.endpoint.cluster {
-            Some(cluster) => cluster.routed_link(login).await?,
+            Some(cluster) => routed_link(cluster, login).await?,
             None => Link::spawn_unshared(self.endpoint.connect(login).await?, self.timeout),
         })
     }
@@ -83,7 +84,7 @@ impl SharedConnections {
         let (endpoint, login, timeout) = (self.endpoint.clone(), login.clone(), self.timeout);
         let connect = async move {
             Ok(Arc::new(match &endpoint.cluster {
-                Some(cluster) => cluster.routed_link(&login).await?,
+                Some(cluster) => routed_link(cluster, &login).await?,
                 None => Link::spawn(endpoint.connect(&login).await?, timeout, None),
             }))
         };

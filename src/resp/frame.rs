@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::reply::Header;
-use super::{ProtocolError, parse_integer};
+use super::syntax::{ProtocolError, parse_integer};
 
 /// COMMAND nests deepest, at about ten levels.
 const MAX_DEPTH: usize = 32;

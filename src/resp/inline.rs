@@ -1,6 +1,6 @@
 //! Splits an inline command, the form that people type into telnet.
 
-use super::ProtocolError;
+use super::syntax::ProtocolError;
 
 pub fn split(mut line: &[u8]) -> Result<Vec<Vec<u8>>, ProtocolError> {
     let mut words = Vec::new();

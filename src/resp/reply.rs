@@ -1,6 +1,6 @@
 //! Finds where Redis's replies end, without decoding them.
 
-use super::{ProtocolError, line_end, parse_integer};
+use super::syntax::{ProtocolError, line_end, parse_integer};
 
 /// Scans one reply at a time, resumably. It counts the values still owed instead of recursing, so
 /// nesting costs no memory.

@@ -2,7 +2,9 @@
 
 use std::ops::Index;
 
-use super::{ProtocolError, command, inline, line_end, parse_integer};
+use super::inline;
+use super::syntax::{ProtocolError, line_end, parse_integer};
+use super::writer::command;
 
 /// Redis's own limit on an inline command or a length line.
 const MAX_LINE: usize = 64 * 1024;

@@ -1,6 +1,6 @@
 //! Encodes replies and commands.
 
-use super::Protocol;
+use super::syntax::Protocol;
 
 /// Appends replies to a buffer, in the protocol that the client chose.
 pub struct Writer<'a> {

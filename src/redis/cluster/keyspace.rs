@@ -5,7 +5,7 @@ use futures_util::future::select_all;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::pool::Pool;
+use super::node_links::NodeLinks;
 use crate::net::Address;
 use crate::redis::connection::Connection;
 use crate::redis::error::RedisError;
@@ -41,10 +41,10 @@ impl KeyspaceLinks {
     }
 
     /// Connects to each primary but `home`, unless that is done already.
-    pub async fn open(&mut self, pool: &Pool, home: &Address) -> Result<(), RedisError> {
-        let Some(client) = pool.private.as_ref().filter(|_| self.is_empty()) else { return Ok(()) };
-        let cluster = &pool.cluster;
-        let (layout, login) = (cluster.layout().await?, pool.login.clone());
+    pub async fn open(&mut self, nodes: &NodeLinks, home: &Address) -> Result<(), RedisError> {
+        let Some(client) = nodes.client.as_ref().filter(|_| self.is_empty()) else { return Ok(()) };
+        let cluster = &nodes.cluster;
+        let (layout, login) = (cluster.layout().await?, nodes.login.clone());
         let login = Login { protocol: Protocol::Resp3, ..login };
         for node in layout.primaries.iter().filter(|node| node.address != *home) {
             let stream = cluster.connector.open(&node.address, &login).await?;

@@ -6,31 +6,29 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use tokio_util::sync::CancellationToken;
 
-use super::report::Report;
+use super::report::{NodeReport, SLOTS};
 use crate::net::Address;
-
-pub const SLOTS: usize = 16384;
 
 pub fn slot_of(key: &[u8]) -> usize {
     redis_protocol::redis_keyslot(key).into()
 }
 
 pub struct Node {
-    pub report: Report,
+    pub report: NodeReport,
     pub address: Address,
     /// A hash tag whose slot the node serves. Empty if it serves none.
     pub tag: String,
-    /// Cancelled once the node is silent and another has its slots.
+    /// Closes the connections to the node, once it is silent and another has taken its slots.
     pub moved: CancellationToken,
 }
 
 pub struct Layout {
-    /// The shards, then the primaries with no slot. The first has the last slot, which is the last
-    /// that `redis-cli` would move, and serves what belongs to no slot.
+    /// The primaries that have slots, and then those that have none. Commands without a key go to
+    /// the first. It is the owner of the highest slot, which `redis-cli` moves last.
     pub primaries: Vec<Arc<Node>>,
     shards: usize,
     owners: Vec<u16>,
-    /// Whether each shard has answered, no slot is moving, and no two nodes claim one.
+    /// Whether each shard has answered, no slot is moving, and no two nodes claim the same slot.
     pub is_at_rest: bool,
     /// Differs once a slot has moved or begun to, or a primary has changed. All proxies agree on it.
     pub digest: u64,
@@ -38,11 +36,13 @@ pub struct Layout {
 
 impl Layout {
     /// `reports` is what any number of nodes said. `None` if no slot is served.
-    pub fn new(reports: &[Report], tls: bool, previous: Option<&Self>) -> Option<Self> {
-        let mut best = IndexMap::<&str, &Report>::new();
+    pub fn new(reports: &[NodeReport], tls: bool, previous: Option<&Self>) -> Option<Self> {
+        let mut best = IndexMap::<&str, &NodeReport>::new();
         for report in reports {
             let known = best.entry(&report.id).or_insert(report);
-            if (report.first_hand, report.config_epoch) > (known.first_hand, known.config_epoch) {
+            if (report.is_self_reported, report.config_epoch)
+                > (known.is_self_reported, known.config_epoch)
+            {
                 *known = report;
             }
         }
@@ -58,14 +58,14 @@ impl Layout {
         }
         let last_slot = |nth: usize| owners.iter().rposition(|&owner| owner == Some(nth));
         let mut order: Vec<_> = (0..best.len()).collect();
-        order.retain(|&nth| best[nth].first_hand || last_slot(nth).is_some());
+        order.retain(|&nth| best[nth].is_self_reported || last_slot(nth).is_some());
         order.sort_by_cached_key(|&nth| Reverse(last_slot(nth)));
 
         let mut places = vec![0; best.len()];
         let (mut primaries, mut is_at_rest) = (Vec::new(), true);
         for nth in order {
             let (report, serves) = (best[nth], |slot: usize| owners[slot] == Some(nth));
-            is_at_rest &= report.first_hand
+            is_at_rest &= report.is_self_reported
                 && report.moving_slots().next().is_none()
                 && report.slots().eq((0..SLOTS).filter(|&slot| serves(slot)));
             let known = previous.and_then(|layout| layout.find(&report.id));
@@ -113,14 +113,15 @@ impl Layout {
 
 fn digest(primaries: &[Arc<Node>]) -> u64 {
     let mut hash = sha1_smol::Sha1::new();
-    for Report { id, config_epoch, claim, .. } in primaries.iter().map(|node| &node.report) {
+    for NodeReport { id, config_epoch, claim, .. } in primaries.iter().map(|node| &node.report) {
         hash.update(format!("{id} {config_epoch} {claim}\n").as_bytes());
     }
     hash.digest().bytes()[..8].iter().fold(0, |digest, &byte| digest << 8 | u64::from(byte))
 }
 
-/// The lowest number that hashes to a slot of the node's, so that most reshardings keep the tag.
-fn choose_tag(report: &Report, serves: impl Fn(usize) -> bool) -> String {
+/// The lowest number that hashes to one of the node's slots. Unless that slot moves, the node keeps
+/// its tag through a resharding.
+fn choose_tag(report: &NodeReport, serves: impl Fn(usize) -> bool) -> String {
     let moving: Vec<_> = report.moving_slots().collect();
     let is_steady = |slot| serves(slot) && !moving.contains(&slot);
     let first = |fits: &dyn Fn(usize) -> bool| {
@@ -136,7 +137,8 @@ mod tests {
 
     fn layout(lines: &[&str]) -> Layout {
         let asked = Address::tcp("127.0.0.1", 1);
-        let reports: Vec<_> = lines.iter().filter_map(|line| Report::parse(line, &asked)).collect();
+        let reports: Vec<_> =
+            lines.iter().filter_map(|line| NodeReport::parse(line, &asked)).collect();
         Layout::new(&reports, false, None).unwrap()
     }
 

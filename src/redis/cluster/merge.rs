@@ -4,22 +4,24 @@ use bytes::Bytes;
 
 use crate::resp::{Frame, Protocol, Writer, elements, parse_integer};
 
+pub const OK: Bytes = Bytes::from_static(b"+OK\r\n");
+
 pub enum Merge {
-    /// For each element of the reply, which of the replies has it next.
+    /// Interleaves arrays. For each element of the result, the position of the reply to take it from.
     InOrder(Vec<usize>),
     Concatenate,
     Sum,
-    /// Of the numbers in each position.
+    /// The smallest number, or for arrays, the smallest in each position.
     Smallest,
     Largest,
     Random,
-    /// All succeed alike.
+    /// The nodes give the same reply, unless one fails.
     Same,
     AnySuccess,
 }
 
 impl Merge {
-    /// There is at least one reply.
+    /// `replies` must not be empty.
     pub fn apply(&self, replies: &[Bytes]) -> Bytes {
         let decides = |reply: &&Bytes| is_error(reply) != matches!(self, Self::AnySuccess);
         if let Some(decisive) = replies.iter().find(decides) {
@@ -62,8 +64,8 @@ pub fn half_done(replies: &[Bytes]) -> Option<Bytes> {
     replies.iter().any(|reply| !is_error(reply)).then(|| error(&line))
 }
 
-/// Takes the Cluster out of a reply to INFO or HELLO.
-pub fn disguise(command: &str, reply: Bytes) -> Bytes {
+/// Makes a reply to INFO or HELLO describe a standalone server.
+pub fn hide_cluster_mode(command: &str, reply: Bytes) -> Bytes {
     const CLUSTER_MODE: &[u8] = b"$4\r\nmode\r\n$7\r\ncluster\r\n";
     if command == "hello"
         && let Some(at) = memchr::memmem::find(&reply, CLUSTER_MODE)

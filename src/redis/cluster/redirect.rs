@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
+use super::layout::{Layout, Node};
 use super::merge::error;
-use super::pool::Pool;
-use super::{Layout, Node};
+use super::node_links::NodeLinks;
 use crate::redis::link::Replies;
 use crate::redis::{Link, RedisError};
 use crate::resp::ReplyScanner;
@@ -19,7 +19,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(20);
 
 /// Commands that must reach one node together. The last one's reply is the one that counts.
 #[derive(Clone, Copy)]
-pub struct Errand<'a> {
+pub struct NodeRequest<'a> {
     pub slot: Option<usize>,
     pub commands: &'a [&'a [u8]],
     /// For a script, whose own error can look like a redirect: a command on the same keys that
@@ -27,7 +27,7 @@ pub struct Errand<'a> {
     pub probe: Option<&'a [u8]>,
 }
 
-impl<'a> Errand<'a> {
+impl<'a> NodeRequest<'a> {
     pub fn new(slot: Option<usize>, commands: &'a [&'a [u8]]) -> Self {
         Self { slot, commands, probe: None }
     }
@@ -35,7 +35,7 @@ impl<'a> Errand<'a> {
 
 pub enum Answer {
     Final(Bytes),
-    /// Nothing has run, unless a script made up the reply.
+    /// With the reply that said so. Nothing has run, unless a script made that reply up.
     Redirected(Redirect, Bytes),
 }
 
@@ -46,10 +46,10 @@ pub enum Redirect {
         asking: bool,
     },
     /// The keys are on both sides of a migration.
-    Later,
+    TryAgain,
 }
 
-/// An errand on its way, or the error for one that could not be sent.
+/// A request that has been sent, or the reason why it could not be.
 pub struct Sent(Result<Replies, RedisError>);
 
 impl Sent {
@@ -96,7 +96,7 @@ impl Redirect {
             "TRYAGAIN" => {
                 return reply
                     .starts_with(b"-TRYAGAIN Multiple keys request")
-                    .then_some(Self::Later);
+                    .then_some(Self::TryAgain);
             }
             "MOVED" => false,
             "ASK" => true,
@@ -107,7 +107,7 @@ impl Redirect {
     }
 }
 
-impl Pool {
+impl NodeLinks {
     /// The link that the layout gives for a slot.
     pub async fn link_for(&self, slot: Option<usize>) -> Result<Arc<Link>, RedisError> {
         let layout = self.cluster.layout().await?;
@@ -123,36 +123,37 @@ impl Pool {
         asking: bool,
         commands: &[&[u8]],
     ) -> Sent {
-        let caching = self.private.as_ref().and_then(|private| private.caching.as_deref());
+        let caching = self.client.as_ref().and_then(|client| client.caching.as_deref());
         let all =
             asking.then_some(ASKING).into_iter().chain(caching).chain(commands.iter().copied());
         Sent(link.as_ref().map(|link| link.send(all)).map_err(RedisError::clone))
     }
 
-    pub async fn run_errand(&self, errand: Errand<'_>) -> Bytes {
-        self.follow(errand, None).await.0
+    pub async fn run_request(&self, request: NodeRequest<'_>) -> Bytes {
+        self.follow(request, None).await.0
     }
 
     /// Returns the reply, and the link that it came over.
     pub async fn follow(
         &self,
-        errand: Errand<'_>,
+        request: NodeRequest<'_>,
         mut redirect: Option<Redirect>,
     ) -> (Bytes, Option<Arc<Link>>) {
         // Counted from the first redirect, since a command may block for long before it.
         let mut first = None;
-        for hop in 0u32.. {
-            let (link, asking) = self.next_hop(errand.slot, redirect).await;
-            match self.send(&link, asking, errand.commands).answer().await {
+        for attempt in 0u32.. {
+            let (link, asking) = self.next_link(request.slot, redirect).await;
+            match self.send(&link, asking, request.commands).answer().await {
                 Answer::Final(reply) => return (reply, link.ok()),
                 Answer::Redirected(next, reply) => {
-                    // While a slot arrives, its migration may well end before a probe could ask.
-                    let is_arriving = asking && matches!(next, Redirect::Later);
-                    if let Some(probe) = errand.probe.filter(|_| !is_arriving)
+                    // TRYAGAIN from the importing node is not probed: the migration may end first,
+                    // and the probe's success would make a real redirect look made up.
+                    let is_arriving = asking && matches!(next, Redirect::TryAgain);
+                    if let Some(probe) = request.probe.filter(|_| !is_arriving)
                         && let Answer::Final(probed) =
                             self.send(&link, asking, &[probe]).answer().await
                     {
-                        // A probe that failed shows nothing, and a client must not follow the redirect.
+                        // If the probe failed, the redirect may be real, and a client must never see one.
                         let is_lost = link.as_ref().is_ok_and(|link| link.is_closed());
                         let failed = (is_lost || probed == error(CLUSTER_DOWN))
                             && sabotage::holds("failed-probe");
@@ -164,16 +165,17 @@ impl Pool {
             if first.get_or_insert_with(Instant::now).elapsed() > self.cluster.command_timeout {
                 break;
             }
-            if hop >= 2 {
-                tokio::time::sleep(Duration::from_millis(hop.into()).min(LONGEST_PAUSE)).await;
+            if attempt >= 2 {
+                tokio::time::sleep(Duration::from_millis(attempt.into()).min(LONGEST_PAUSE)).await;
             }
         }
         let cause = "ERR Redis: the keys are in the middle of a slot migration; nothing was run";
         (error(cause), None)
     }
 
-    /// Only a known primary is followed.
-    async fn next_hop(
+    /// The link for the next attempt, and whether it needs ASKING. A script can make up a redirect
+    /// to any address, so only one to a known primary is followed.
+    async fn next_link(
         &self,
         slot: Option<usize>,
         redirect: Option<Redirect>,

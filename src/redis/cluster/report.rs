@@ -2,17 +2,19 @@
 
 use std::ops::RangeInclusive;
 
-use super::layout::SLOTS;
 use crate::net::Address;
 
+pub const SLOTS: usize = 16384;
+
 #[derive(Clone, Debug)]
-pub struct Report {
+pub struct NodeReport {
     pub id: String,
     pub ip: String,
     pub hostname: String,
     pub port: u16,
-    /// Whether the node said this of itself. Gossip lags, and says nothing of migrations.
-    pub first_hand: bool,
+    /// Whether the node said this of itself. What others say of it may be old, and leaves out
+    /// its migrations.
+    pub is_self_reported: bool,
     pub is_primary: bool,
     pub has_failed: bool,
     pub config_epoch: u64,
@@ -20,7 +22,7 @@ pub struct Report {
     pub claim: String,
 }
 
-impl Report {
+impl NodeReport {
     /// `asked` is where the answer came from, since a node that has met no other has no IP.
     pub fn parse(line: &str, asked: &Address) -> Option<Self> {
         let fields: Vec<_> = line.trim_end().splitn(9, ' ').collect();
@@ -39,7 +41,7 @@ impl Report {
             ip: ip.to_owned(),
             hostname: rest.split(',').nth(1).unwrap_or_default().to_owned(),
             port: port.parse().ok()?,
-            first_hand: flag("myself"),
+            is_self_reported: flag("myself"),
             is_primary: flag("master"),
             has_failed: flag("fail"),
             config_epoch: config_epoch.parse().ok()?,

@@ -14,7 +14,7 @@ pub enum Route {
     Split(Vec<(usize, Command)>, Merge),
     Everywhere(Merge),
     Scan,
-    /// What a plain server would say.
+    /// With the error that a standalone server would give.
     Refused(&'static str),
 }
 
@@ -84,4 +84,11 @@ fn split(args: Args, width: usize, merge: impl FnOnce(Vec<usize>) -> Merge) -> R
             Route::Split(parts.collect(), merge(places))
         }
     }
+}
+
+/// Whether the command changes its connection's state, and so must go to each node that the
+/// client uses.
+pub fn sets_state(info: &CommandInfo) -> bool {
+    matches!(info.role, Role::Auth | Role::Hello | Role::ClientTracking | Role::ClientInfoSetter)
+        || matches!(info.name.as_str(), "client|setname" | "client|no-evict" | "client|no-touch")
 }

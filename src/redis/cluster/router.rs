@@ -3,18 +3,19 @@
 use std::collections::hash_map::{Entry, HashMap};
 use std::sync::Arc;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes, BytesMut};
 use futures_util::future::join_all;
 use indexmap::IndexMap;
 
 use super::merge::{self, Merge, error};
-use super::pool::Pool;
-use super::redirect::{Answer, Errand, take_reply};
+use super::node_links::NodeLinks;
+use super::redirect::{Answer, NodeRequest, take_reply};
 use super::route::{self, Route};
 use super::scan::scan;
+use super::state::Cluster;
 use crate::redis::commands::{CommandInfo, CommandTable, Role};
 use crate::redis::{Link, RedisError};
-use crate::resp::{self, Args, Command};
+use crate::resp::{self, Args, Command, Limits, Request, RequestScanner};
 
 /// A write cannot be run again, so all their replies must be kept, however large.
 const MAX_WRITES_TOGETHER: usize = 16;
@@ -24,14 +25,14 @@ const MAX_REMEMBERED_SCRIPT: usize = 128 * 1024;
 /// An encoded command, and the slot of its keys if it has any.
 type Addressed<'a> = (Option<usize>, &'a [u8]);
 
-struct Step<'a> {
+struct RoutedCommand<'a> {
     args: Args<'a>,
     info: Option<&'a CommandInfo>,
     route: Route,
 }
 
-impl Step<'_> {
-    /// Whether it may be under way together with others.
+impl RoutedCommand<'_> {
+    /// Whether it may be sent before the commands ahead of it are answered.
     fn is_plain(&self) -> bool {
         let plain = |info: &CommandInfo| info.role == Role::Plain && !info.blocking;
         matches!(self.route, Route::One(_)) && self.info.is_some_and(plain)
@@ -47,15 +48,15 @@ impl Step<'_> {
 
 /// How many of the first steps may be under way at once. Nodes do not wait for each other, and a
 /// command that is redirected falls behind, so they must all read, or all be on one key.
-fn wave_length(steps: &[Step]) -> usize {
+fn batch_length(steps: &[RoutedCommand]) -> usize {
     let plain = || steps.iter().take_while(|step| step.is_plain());
     let reads = plain().take_while(|step| step.info.is_some_and(|info| info.read_only)).count();
-    let key = steps.first().and_then(Step::only_key);
+    let key = steps.first().and_then(RoutedCommand::only_key);
     let on_one_key = plain().take_while(|step| key.is_some() && step.only_key() == key).count();
     reads.max(on_one_key.min(MAX_WRITES_TOGETHER)).max(1)
 }
 
-impl Pool {
+impl NodeLinks {
     /// Appends about `enough` bytes of replies at most, and returns how many commands it answered:
     /// at least one. Of the others, only reads may have been sent.
     pub async fn run(
@@ -68,22 +69,22 @@ impl Pool {
         let mut steps = Vec::with_capacity(commands.len());
         for args in commands.iter().map(Command::args) {
             let info = table.find(args).map(|info| &**info);
-            steps.push(Step { args, info, route: Route::of(info, args) });
+            steps.push(RoutedCommand { args, info, route: Route::of(info, args) });
         }
         let (mut answered, full) = (0, out.len().saturating_add(enough.max(1)));
         while answered < steps.len() && out.len() < full {
             let rest = &steps[answered..];
-            let wave = &rest[..wave_length(rest)];
-            if let [step] = wave {
+            let batch = &rest[..batch_length(rest)];
+            if let [step] = batch {
                 let reply = self.run_alone(step).await.unwrap_or_else(|e| error(&e.unsent()));
                 let name = step.info.map_or("", |info| &info.name);
-                out.extend_from_slice(&merge::disguise(name, reply));
+                out.extend_from_slice(&merge::hide_cluster_mode(name, reply));
                 answered += 1;
                 continue;
             }
-            let only_reads = wave.iter().all(|step| step.info.is_some_and(|info| info.read_only));
-            let mut commands = Vec::with_capacity(wave.len());
-            for step in wave {
+            let only_reads = batch.iter().all(|step| step.info.is_some_and(|info| info.read_only));
+            let mut commands = Vec::with_capacity(batch.len());
+            for step in batch {
                 let slot = if let Route::One(slot) = step.route { slot } else { None };
                 commands.push((slot, step.args.bytes()));
             }
@@ -93,7 +94,7 @@ impl Pool {
             };
             replies.iter().for_each(|reply| out.extend_from_slice(reply));
             answered += replies.len();
-            if replies.len() < wave.len() {
+            if replies.len() < batch.len() {
                 break;
             }
         }
@@ -124,7 +125,7 @@ impl Pool {
             replies.push(match sent.answer().await {
                 Answer::Final(reply) => reply,
                 Answer::Redirected(redirect, _) => {
-                    self.follow(Errand::new(slot, &[command]), Some(redirect)).await.0
+                    self.follow(NodeRequest::new(slot, &[command]), Some(redirect)).await.0
                 }
             });
         }
@@ -159,14 +160,15 @@ impl Pool {
                 Ok(_) => break,
             };
             let read = [read];
-            let errand = Errand::new(slot, &read);
+            let request = NodeRequest::new(slot, &read);
             let reply = match answer {
-                // It may have read a key before an earlier, redirected command did.
-                Answer::Final(_) if moved.contains(&slot) => self.run_errand(errand).await,
+                // An earlier read of this slot was redirected, and so ran after this one. Reading
+                // again keeps them in order.
+                Answer::Final(_) if moved.contains(&slot) => self.run_request(request).await,
                 Answer::Final(reply) => reply,
                 Answer::Redirected(redirect, _) => {
                     moved.push(slot);
-                    self.follow(errand, Some(redirect)).await.0
+                    self.follow(request, Some(redirect)).await.0
                 }
             };
             size += reply.len();
@@ -178,15 +180,15 @@ impl Pool {
         replies
     }
 
-    async fn run_alone(&self, step: &Step<'_>) -> Result<Bytes, RedisError> {
-        let Step { args, info, route } = step;
+    async fn run_alone(&self, step: &RoutedCommand<'_>) -> Result<Bytes, RedisError> {
+        let RoutedCommand { args, info, route } = step;
         let name = info.filter(|info| info.arity_fits(args.len())).map_or("", |info| &info.name);
         self.remember_script(name, *args);
         Ok(match route {
             Route::One(slot) if name.starts_with("eval") || name.starts_with("fcall") => {
                 self.run_script(*slot, name, *args).await
             }
-            Route::One(slot) => self.run_errand(Errand::new(*slot, &[args.bytes()])).await,
+            Route::One(slot) => self.run_request(NodeRequest::new(*slot, &[args.bytes()])).await,
             Route::Split(parts, merge) => {
                 let mut commands = Vec::with_capacity(parts.len());
                 parts
@@ -212,10 +214,10 @@ impl Pool {
         let keys = args.iter().skip(2).take(count.unwrap_or(0).saturating_add(1));
         let probe = resp::command(&[&args[0], b""].into_iter().chain(keys).collect::<Vec<_>>());
         let probe = Some(&probe[..]);
-        let reply = self.run_errand(Errand { slot, commands: &[args.bytes()], probe }).await;
+        let reply = self.run_request(NodeRequest { slot, commands: &[args.bytes()], probe }).await;
         let is_unknown = reply.starts_with(b"-NOSCRIPT No matching script");
-        match is_unknown.then(|| self.spell_out(name, args)).flatten() {
-            Some(eval) => self.run_errand(Errand { slot, commands: &[&eval], probe }).await,
+        match is_unknown.then(|| self.as_eval(name, args)).flatten() {
+            Some(eval) => self.run_request(NodeRequest { slot, commands: &[&eval], probe }).await,
             None => reply,
         }
     }
@@ -253,7 +255,7 @@ impl Pool {
         Ok(merge.apply(&replies))
     }
 
-    /// One server would know a script for every key once it had run it for one.
+    /// Keeps the script so that EVALSHA works on any node afterwards, as it would on one server.
     fn remember_script(&self, command: &str, args: Args) {
         let body = match command {
             "eval" | "eval_ro" => &args[1],
@@ -267,11 +269,33 @@ impl Pool {
         }
     }
 
-    /// An EVALSHA as an EVAL.
-    fn spell_out(&self, command: &str, args: Args) -> Option<Vec<u8>> {
+    /// The EVAL that does what an EVALSHA would, if the script has been seen.
+    fn as_eval(&self, command: &str, args: Args) -> Option<Vec<u8>> {
         let eval = format!("eval{}", command.strip_prefix("evalsha")?);
         let body = self.cluster.scripts.get(&args[1].to_ascii_lowercase())?;
         let words = [eval.as_bytes(), &body].into_iter().chain(args.iter().skip(2));
         Some(resp::command(&words.collect::<Vec<_>>()))
     }
+}
+
+/// Says where commands have their keys. A newer command finds its node by being redirected.
+pub async fn command_table(cluster: &Arc<Cluster>) -> Result<Arc<CommandTable>, RedisError> {
+    let read = async || {
+        let nodes = NodeLinks::new(cluster.clone(), cluster.own_login.clone(), None);
+        let reply = nodes.link_for(None).await?.call(&["COMMAND"]).await?;
+        Ok(Arc::new(CommandTable::parse(&reply)))
+    };
+    cluster.commands.get_or_try_init(read).await.cloned()
+}
+
+/// Takes the whole commands out of `input`, which the server has checked already.
+pub fn take_commands(input: &mut BytesMut, scanner: &mut RequestScanner) -> Vec<Command> {
+    let limits = Limits { max_bulk: usize::MAX, authenticated: true };
+    let (mut commands, mut spans) = (Vec::new(), Vec::new());
+    while let Ok(Some(Request::Array { len, .. })) = scanner.scan(input, limits, &mut spans) {
+        commands.push(Args::new(&input[..len], &spans).to_command());
+        input.advance(len);
+        spans.clear();
+    }
+    commands
 }

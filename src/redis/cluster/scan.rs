@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::layout::Layout;
 use super::merge::{self, error};
-use super::pool::Pool;
+use super::node_links::NodeLinks;
 use crate::redis::error::RedisError;
 use crate::resp::{self, Args, Frame, elements};
 
@@ -44,8 +44,8 @@ impl Cursor {
     }
 }
 
-pub async fn scan(pool: &Pool, args: Args<'_>) -> Result<Bytes, RedisError> {
-    let layout = pool.cluster.layout().await?;
+pub async fn scan(nodes: &NodeLinks, args: Args<'_>) -> Result<Bytes, RedisError> {
+    let layout = nodes.cluster.layout().await?;
     let mut cursor = match str::from_utf8(&args[1]).ok().and_then(|text| text.parse().ok()) {
         None => return Ok(error("ERR invalid cursor")),
         Some(0) => Cursor::start(&layout),
@@ -55,7 +55,7 @@ pub async fn scan(pool: &Pool, args: Args<'_>) -> Result<Bytes, RedisError> {
     if let Some(node) = layout.primaries.get(cursor.node as usize) {
         let (on_node, mut words) = (cursor.on_node.to_string(), Vec::from_iter(args.iter()));
         words[1] = on_node.as_bytes();
-        let reply = pool.link(node).await?.send([&resp::command(&words)[..]]).await?;
+        let reply = nodes.link(node).await?.send([&resp::command(&words)[..]]).await?;
         let Some(&[next, found]) = elements(&reply).as_deref() else { return Ok(reply) };
         let next = Frame::parse(&reply.slice_ref(next)).ok().and_then(|next| next.integer());
         keys = reply.slice_ref(found);
@@ -64,7 +64,7 @@ pub async fn scan(pool: &Pool, args: Args<'_>) -> Result<Bytes, RedisError> {
     }
     let mut next = cursor.encode();
     if cursor.node as usize >= layout.primaries.len() {
-        let now = pool.cluster.survey().await?;
+        let now = nodes.cluster.survey().await?;
         if now.is_resharding() {
             return Ok(error(RESHARDING));
         }

@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use tokio::sync::{Mutex, watch};
 
 use super::layout::Layout;
-use super::report::Report;
+use super::report::NodeReport;
 use crate::batch::Work;
 use crate::net::Address;
 use crate::redis::connection::Connector;
@@ -22,11 +22,11 @@ pub struct Survey {
     pub layout: Arc<ArcSwapOption<Layout>>,
     /// Told when the layout differs from the one before.
     pub changes: watch::Sender<()>,
-    pub memory: Mutex<Memory>,
+    pub known_nodes: Mutex<KnownNodes>,
 }
 
 #[derive(Default)]
-pub struct Memory {
+pub struct KnownNodes {
     links: HashMap<Address, Link>,
     /// Who to ask when no primary answers.
     replicas: HashSet<Address>,
@@ -35,7 +35,7 @@ pub struct Memory {
 #[derive(Default)]
 struct Answers {
     asked: HashSet<Address>,
-    reports: Vec<Report>,
+    reports: Vec<NodeReport>,
     links: HashMap<Address, Link>,
     failure: Option<RedisError>,
 }
@@ -54,38 +54,42 @@ impl Work for Survey {
 
 impl Survey {
     async fn survey(&self) -> Result<Arc<Layout>, RedisError> {
-        let (mut memory, previous) = (self.memory.lock().await, self.layout.load_full());
+        let (mut known_nodes, previous) = (self.known_nodes.lock().await, self.layout.load_full());
         let known = || previous.iter().flat_map(|layout| &layout.primaries);
         let mut answers = Answers::default();
-        self.ask(known().map(|node| node.address.clone()).collect(), &mut memory, &mut answers)
-            .await;
+        self.ask(
+            known().map(|node| node.address.clone()).collect(),
+            &mut known_nodes,
+            &mut answers,
+        )
+        .await;
         if answers.reports.is_empty() {
-            let others = self.seeds.iter().chain(&memory.replicas).cloned().collect();
-            self.ask(others, &mut memory, &mut answers).await;
+            let others = self.seeds.iter().chain(&known_nodes.replicas).cloned().collect();
+            self.ask(others, &mut known_nodes, &mut answers).await;
         }
-        let answered = |reports: &[Report], id: &str| {
-            reports.iter().any(|report| report.first_hand && report.id == id)
+        let answered = |reports: &[NodeReport], id: &str| {
+            reports.iter().any(|report| report.is_self_reported && report.id == id)
         };
         let unasked = answers.reports.iter().filter(|report| {
             report.is_primary && !report.has_failed && !answered(&answers.reports, &report.id)
         });
         let unasked = unasked.map(|report| report.address(self.tls)).collect();
-        self.ask(unasked, &mut memory, &mut answers).await;
+        self.ask(unasked, &mut known_nodes, &mut answers).await;
 
         let Answers { reports, links, failure, .. } = answers;
-        memory.links = links;
+        known_nodes.links = links;
         let unserved = || RedisError::unavailable("no node of the Cluster serves a slot");
         let layout = Layout::new(&reports, self.tls, previous.as_deref());
         let layout = Arc::new(layout.ok_or_else(|| failure.unwrap_or_else(unserved))?);
         let replicas = reports.iter().filter(|report| !report.is_primary);
-        memory.replicas = replicas.map(|report| report.address(self.tls)).collect();
+        known_nodes.replicas = replicas.map(|report| report.address(self.tls)).collect();
         self.layout.store(Some(layout.clone()));
         if previous.as_ref().is_some_and(|previous| previous.digest != layout.digest) {
             self.changes.send_replace(());
         }
         for node in known().filter(|node| layout.find(&node.report.id).is_none()) {
             tracing::warn!(address = %node.address, "a Redis node is no longer a primary");
-            // One that answers will redirect what it has been sent.
+            // A node that still answers redirects what it is sent, so its connections can stay.
             if !answered(&reports, &node.report.id) {
                 node.moved.cancel();
             }
@@ -93,10 +97,15 @@ impl Survey {
         Ok(layout)
     }
 
-    async fn ask(&self, addresses: HashSet<Address>, memory: &mut Memory, answers: &mut Answers) {
+    async fn ask(
+        &self,
+        addresses: HashSet<Address>,
+        known_nodes: &mut KnownNodes,
+        answers: &mut Answers,
+    ) {
         let new = addresses.into_iter().filter(|address| answers.asked.insert(address.clone()));
         let asking = new.map(|address| {
-            let link = memory.links.remove(&address).filter(|link| !link.is_closed());
+            let link = known_nodes.links.remove(&address).filter(|link| !link.is_closed());
             self.ask_one(address, link)
         });
         for answer in join_all(asking.collect::<Vec<_>>()).await {
@@ -114,7 +123,7 @@ impl Survey {
         &self,
         address: Address,
         link: Option<Link>,
-    ) -> Result<(Address, Link, Vec<Report>), RedisError> {
+    ) -> Result<(Address, Link, Vec<NodeReport>), RedisError> {
         let link = match link {
             Some(link) => link,
             None => {
@@ -124,7 +133,7 @@ impl Survey {
         };
         let reply = link.call(&["CLUSTER", "NODES"]).await?;
         let lines = reply.text().unwrap_or_default().lines();
-        let reports = lines.filter_map(|line| Report::parse(line, &address)).collect();
+        let reports = lines.filter_map(|line| NodeReport::parse(line, &address)).collect();
         Ok((address, link, reports))
     }
 }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::layout::slot_of;
-use super::merge::{self, error};
-use super::pool::Pool;
-use super::redirect::{Answer, Errand};
+use super::merge::{self, OK, error};
+use super::node_links::NodeLinks;
+use super::redirect::{Answer, NodeRequest};
 use super::route::{self, Route};
 use crate::redis::Link;
 use crate::redis::commands::{CommandInfo, CommandTable, Role};
@@ -17,7 +17,6 @@ const MULTI: &[u8] = b"*1\r\n$5\r\nMULTI\r\n";
 const EXEC: &[u8] = b"*1\r\n$4\r\nEXEC\r\n";
 const DISCARD: &[u8] = b"*1\r\n$7\r\nDISCARD\r\n";
 const UNWATCH: &[u8] = b"*1\r\n$7\r\nUNWATCH\r\n";
-pub const OK: Bytes = Bytes::from_static(b"+OK\r\n");
 pub const CROSS_SLOT: &str = "CROSSSLOT on a Cluster, the plain keys of one transaction must share a \
                           slot; give them one {hash tag}";
 const ONE_NODE: &str = "ERR on a Cluster, this command is not allowed inside a transaction";
@@ -33,10 +32,10 @@ pub struct Transaction {
 }
 
 /// Runs the commands from a MULTI to its EXEC, and returns all their replies.
-pub async fn run_whole(pool: &Pool, table: &CommandTable, commands: &[Command]) -> Bytes {
+pub async fn run_whole(nodes: &NodeLinks, table: &CommandTable, commands: &[Command]) -> Bytes {
     let (mut transaction, mut replies) = (Transaction::default(), Vec::new());
     for args in commands.iter().map(Command::args) {
-        replies.extend(transaction.run(pool, table.find(args).map(|info| &**info), args).await);
+        replies.extend(transaction.run(nodes, table.find(args).map(|info| &**info), args).await);
     }
     replies.into()
 }
@@ -46,22 +45,27 @@ impl Transaction {
         self.queue.is_some() || matches!(role, Role::Multi | Role::Watch | Role::Unwatch)
     }
 
-    pub async fn run(&mut self, pool: &Pool, info: Option<&CommandInfo>, args: Args<'_>) -> Bytes {
+    pub async fn run(
+        &mut self,
+        nodes: &NodeLinks,
+        info: Option<&CommandInfo>,
+        args: Args<'_>,
+    ) -> Bytes {
         let known = info.filter(|info| info.arity_fits(args.len()));
         match (known.map(|info| (info, info.role)), self.queue.is_some()) {
             (Some((_, Role::Multi)), false) => {
                 self.queue = Some(Vec::new());
                 OK
             }
-            (Some((info, Role::Watch)), false) => self.watch(pool, info, args).await,
+            (Some((info, Role::Watch)), false) => self.watch(nodes, info, args).await,
             (Some((_, Role::Unwatch)), false) | (Some((_, Role::Discard)), true) => {
                 std::mem::take(self).unwatch();
                 OK
             }
-            (Some((_, Role::Exec)), true) => std::mem::take(self).exec(pool).await,
-            (_, false) => pool.run_errand(Errand::new(None, &[args.bytes()])).await,
+            (Some((_, Role::Exec)), true) => std::mem::take(self).exec(nodes).await,
+            (_, false) => nodes.run_request(NodeRequest::new(None, &[args.bytes()])).await,
             (_, true) => {
-                let refusal = self.refusal(pool, known, args).await;
+                let refusal = self.refusal(nodes, known, args).await;
                 self.aborted |= refusal.is_some();
                 self.queue.iter_mut().for_each(|queue| queue.push(args.bytes().to_vec()));
                 refusal.unwrap_or(Bytes::from_static(b"+QUEUED\r\n"))
@@ -69,11 +73,11 @@ impl Transaction {
         }
     }
 
-    async fn watch(&mut self, pool: &Pool, info: &CommandInfo, args: Args<'_>) -> Bytes {
+    async fn watch(&mut self, nodes: &NodeLinks, info: &CommandInfo, args: Args<'_>) -> Bytes {
         if !self.admits(&route::keys(info, args)) {
             return error(CROSS_SLOT);
         }
-        let (reply, link) = pool.follow(Errand::new(self.slot, &[args.bytes()]), None).await;
+        let (reply, link) = nodes.follow(NodeRequest::new(self.slot, &[args.bytes()]), None).await;
         let is_new = |link: &Arc<Link>| !self.watchers.iter().any(|known| Arc::ptr_eq(known, link));
         self.watchers.extend(link.filter(is_new));
         reply
@@ -89,13 +93,13 @@ impl Transaction {
 
     async fn refusal(
         &mut self,
-        pool: &Pool,
+        nodes: &NodeLinks,
         info: Option<&CommandInfo>,
         args: Args<'_>,
     ) -> Option<Bytes> {
         let Some(info) = info else {
             // Redis words the error, and the MULTI keeps the command from running.
-            let link = match pool.link_for(None).await {
+            let link = match nodes.link_for(None).await {
                 Ok(link) => link,
                 Err(cause) => return Some(error(&cause.unsent())),
             };
@@ -105,7 +109,7 @@ impl Transaction {
             return Some(verdict.unwrap_or_else(|| error(ONE_NODE)));
         };
         // Only the proxy queues an AUTH, and it always queues another that undoes it.
-        let is_local = (info.role == Role::Auth || !super::gateway::sets_state(info))
+        let is_local = (info.role == Role::Auth || !route::sets_state(info))
             && !matches!(info.role, Role::Subscribe | Role::Unsubscribe | Role::Monitor);
         match Route::of(Some(info), args) {
             Route::Refused(line) => Some(error(line)),
@@ -118,7 +122,7 @@ impl Transaction {
         }
     }
 
-    async fn exec(self, pool: &Pool) -> Bytes {
+    async fn exec(self, nodes: &NodeLinks) -> Bytes {
         if self.aborted {
             self.unwatch();
             return error("EXECABORT Transaction discarded because of previous errors.");
@@ -127,19 +131,19 @@ impl Transaction {
         commands.extend(self.queue.iter().flatten().map(Vec::as_slice));
         commands.push(EXEC);
         match &self.watchers[..] {
-            [] => return pool.run_errand(Errand::new(self.slot, &commands)).await,
+            [] => return nodes.run_request(NodeRequest::new(self.slot, &commands)).await,
             [watcher] => {
-                let sent = pool.send(&Ok(watcher.clone()), false, &commands);
+                let sent = nodes.send(&Ok(watcher.clone()), false, &commands);
                 if let Answer::Final(reply) = sent.answer().await {
                     return reply;
                 }
-                pool.cluster.survey_soon();
+                nodes.cluster.survey_soon();
             }
             _ => self.unwatch(),
         }
         // A watch does not follow its key to another node, so it has failed.
         let mut nil = Vec::new();
-        Writer::new(&mut nil, pool.login.protocol).nil_array();
+        Writer::new(&mut nil, nodes.login.protocol).nil_array();
         nil.into()
     }
 

@@ -22,8 +22,8 @@ const STAND_INS: [(&str, &str); 5] = [
     ("hgetdel", "hdel"),
 ];
 
-/// Clients open with these even on a server that lacks them.
-const GREETINGS: [&str; 3] = ["setinfo", "maint_notifications", "capa"];
+/// Subcommands of CLIENT that libraries send as they connect, even to a server that lacks them.
+const HANDSHAKE_SUBCOMMANDS: [&str; 3] = ["setinfo", "maint_notifications", "capa"];
 
 const MAX_NAME: usize = 64;
 
@@ -105,7 +105,7 @@ impl CommandTable {
         if let Some(client) = commands.0.get_mut(&b"client"[..]).map(Arc::make_mut) {
             is_redis_7_0 = client.subcommands.get(b"setinfo").is_none();
             let model = CommandInfo { subcommands: Names::default(), ..client.clone() };
-            for greeting in GREETINGS {
+            for greeting in HANDSHAKE_SUBCOMMANDS {
                 let name = format!("client|{greeting}");
                 let role = Role::of(&name);
                 client.subcommands.add(CommandInfo { name, role, ..model.clone() });

@@ -1,4 +1,4 @@
-//! Connections on which nodes speak unasked: subscriptions, and MONITOR.
+//! One client's subscriptions and MONITOR, for which nodes send messages that nobody asked for.
 
 use std::collections::HashMap;
 
@@ -9,11 +9,10 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use super::keyspace::{self, KeyspaceLinks};
-use super::layout::slot_of;
+use super::layout::{Layout, Node, slot_of};
 use super::merge::{self, error};
-use super::pool::Pool;
+use super::node_links::NodeLinks;
 use super::redirect::Redirect;
-use super::{Layout, Node};
 use crate::net::{Address, Stream};
 use crate::redis::commands::CommandInfo;
 use crate::redis::{Connection, RedisError};
@@ -22,16 +21,17 @@ use crate::resp::{self, Args, Frame, ReplyScanner, elements};
 /// Past this many frames, messages are left with Redis, whose limits on slow readers then apply.
 const QUEUED_FRAMES: usize = 16;
 
-/// The client has missed messages, and only closing its connection tells it so.
-pub struct Interrupted;
+/// The client may have missed messages or lost state. Closing its connection is the only way to
+/// tell it.
+pub struct MustDisconnect;
 
-pub struct Feeds {
+pub struct Subscriptions {
     writers: HashMap<Address, WriteHalf<Stream>>,
     readers: JoinSet<()>,
     /// `None` is the end of a connection.
     sender: mpsc::Sender<Option<Bytes>>,
     frames: mpsc::Receiver<Option<Bytes>>,
-    /// Where the channels and patterns are, and how many.
+    /// The node that has the client's channels and patterns, and how many of those there are.
     home: Option<Address>,
     count: i64,
     shard_channels: IndexMap<Vec<u8>, Address>,
@@ -39,7 +39,7 @@ pub struct Feeds {
     pub keyspace: KeyspaceLinks,
 }
 
-impl Default for Feeds {
+impl Default for Subscriptions {
     fn default() -> Self {
         let (sender, frames) = mpsc::channel(QUEUED_FRAMES);
         let (writers, readers, shard_channels) = Default::default();
@@ -57,8 +57,9 @@ impl Default for Feeds {
     }
 }
 
-impl Feeds {
-    /// A connection that is subscribed, and so takes only what a subscriber may send.
+impl Subscriptions {
+    /// A node on which the client has a subscription. In RESP2 its other commands go there too,
+    /// so that Redis answers them as it does for a subscriber.
     pub fn subscribed(&self) -> Option<Address> {
         self.home
             .as_ref()
@@ -72,40 +73,41 @@ impl Feeds {
     }
 
     /// The next frame for the client. Safe to cancel.
-    pub async fn next(&mut self) -> Result<Bytes, Interrupted> {
+    pub async fn next(&mut self) -> Result<Bytes, MustDisconnect> {
         let frame = tokio::select! {
-            frame = self.frames.recv() => frame.flatten().ok_or(Interrupted)?,
-            () = self.keyspace.lost() => return Err(Interrupted),
+            frame = self.frames.recv() => frame.flatten().ok_or(MustDisconnect)?,
+            () = self.keyspace.lost() => return Err(MustDisconnect),
         };
         match confirmation(&frame) {
             // Redis ends a subscription whose slot has moved.
-            Some((kind, _)) if kind == "sunsubscribe" => return Err(Interrupted),
+            Some((kind, _)) if kind == "sunsubscribe" => return Err(MustDisconnect),
             Some((_, count)) => self.count = count,
             None => {}
         }
         Ok(frame)
     }
 
-    /// The replies come through `next`, and the server sends nothing else until they have.
-    pub async fn pass(&mut self, to: &Address, command: &[u8]) -> Result<(), Interrupted> {
-        let writer = self.writers.get_mut(to).ok_or(Interrupted)?;
+    /// Sends a command whose replies come through `next`. The caller sends nothing more until they
+    /// have come.
+    pub async fn pass(&mut self, to: &Address, command: &[u8]) -> Result<(), MustDisconnect> {
+        let writer = self.writers.get_mut(to).ok_or(MustDisconnect)?;
         let write = async { writer.write_all(command).await.and(writer.flush().await) };
-        write.await.map_err(|_| Interrupted)
+        write.await.map_err(|_| MustDisconnect)
     }
 
     /// Runs a command that starts or ends subscriptions, or MONITOR.
     pub async fn run(
         &mut self,
-        pool: &Pool,
+        nodes: &NodeLinks,
         info: &CommandInfo,
         args: Args<'_>,
         out: &mut Vec<u8>,
-    ) -> Result<(), Interrupted> {
+    ) -> Result<(), MustDisconnect> {
         let outcome = match info.name.as_str() {
-            "monitor" => self.monitor(pool, args, out).await,
-            "ssubscribe" | "sunsubscribe" => self.run_sharded(pool, &info.name, args, out).await,
-            _ => match self.open_home(pool).await {
-                Ok(home) => Ok(self.run_at_home(pool, &home, &info.name, args, out).await),
+            "monitor" => self.monitor(nodes, args, out).await,
+            "ssubscribe" | "sunsubscribe" => self.run_sharded(nodes, &info.name, args, out).await,
+            _ => match self.open_home(nodes).await {
+                Ok(home) => Ok(self.run_at_home(nodes, &home, &info.name, args, out).await),
                 Err(cause) => Err(cause),
             },
         };
@@ -118,17 +120,17 @@ impl Feeds {
     /// Runs a SUBSCRIBE or its like, and repeats on the other primaries what concerns them.
     async fn run_at_home(
         &mut self,
-        pool: &Pool,
+        nodes: &NodeLinks,
         home: &Address,
         name: &str,
         args: Args<'_>,
         out: &mut Vec<u8>,
-    ) -> Result<(), Interrupted> {
+    ) -> Result<(), MustDisconnect> {
         let everywhere = keyspace::names_in(name, args);
         if name.ends_with("unsubscribe") {
             // The others go first, so that no notification follows the confirmation.
             if !everywhere.is_empty() || args.len() == 1 {
-                self.keyspace.send(name, &everywhere).await.map_err(|_| Interrupted)?;
+                self.keyspace.send(name, &everywhere).await.map_err(|_| MustDisconnect)?;
             }
             return self.pass(home, args.bytes()).await;
         }
@@ -146,60 +148,61 @@ impl Feeds {
             }
             unconfirmed -= usize::from(confirmation(&frame).is_some());
         }
-        self.keyspace.open(pool, home).await.map_err(|_| Interrupted)?;
-        self.keyspace.send(name, &everywhere).await.map_err(|_| Interrupted)
+        self.keyspace.open(nodes, home).await.map_err(|_| MustDisconnect)?;
+        self.keyspace.send(name, &everywhere).await.map_err(|_| MustDisconnect)
     }
 
-    /// Every node gets every message, but counts only its own subscribers, so all use the same.
-    async fn open_home(&mut self, pool: &Pool) -> Result<Address, RedisError> {
+    /// Any node would deliver every message. But PUBLISH counts only its own node's subscribers, so
+    /// all clients use the same one.
+    async fn open_home(&mut self, nodes: &NodeLinks) -> Result<Address, RedisError> {
         if let Some(home) = &self.home {
             return Ok(home.clone());
         }
-        let layout = pool.cluster.layout().await?;
-        let home = self.open(pool, pool.any(&layout).await?.0).await?;
+        let layout = nodes.cluster.layout().await?;
+        let home = self.open(nodes, nodes.any(&layout).await?.0).await?;
         Ok(self.home.insert(home).clone())
     }
 
     async fn monitor(
         &mut self,
-        pool: &Pool,
+        nodes: &NodeLinks,
         args: Args<'_>,
         out: &mut Vec<u8>,
-    ) -> Result<Result<(), Interrupted>, RedisError> {
-        let layout = pool.cluster.layout().await?;
+    ) -> Result<Result<(), MustDisconnect>, RedisError> {
+        let layout = nodes.cluster.layout().await?;
         for node in layout.primaries.iter().filter(|_| !self.monitoring).collect::<Vec<_>>() {
-            self.listen(pool.connect(node, Some(args.bytes())).await?);
+            self.listen(nodes.connect(node, Some(args.bytes())).await?);
         }
         self.monitoring = true;
-        out.extend_from_slice(&super::transaction::OK);
+        out.extend_from_slice(&merge::OK);
         Ok(Ok(()))
     }
 
     /// One channel at a time, since each may be on another node.
     async fn run_sharded(
         &mut self,
-        pool: &Pool,
+        nodes: &NodeLinks,
         name: &str,
         args: Args<'_>,
         out: &mut Vec<u8>,
-    ) -> Result<Result<(), Interrupted>, RedisError> {
+    ) -> Result<Result<(), MustDisconnect>, RedisError> {
         let mut channels: Vec<_> = args.iter().skip(1).map(<[u8]>::to_vec).collect();
         if channels.is_empty() {
             channels.extend(self.shard_channels.keys().cloned());
         }
         if channels.is_empty() {
-            let home = self.open_home(pool).await?;
+            let home = self.open_home(nodes).await?;
             return Ok(self.confirm(&home, args.bytes(), out).await.map(|frame| out.extend(frame)));
         }
-        let layout = pool.cluster.survey().await?;
+        let layout = nodes.cluster.survey().await?;
         for channel in channels {
             let at = match self.shard_channels.get(&channel) {
                 Some(known) => known.clone(),
-                None => self.open(pool, owner(&layout, &channel)).await?,
+                None => self.open(nodes, owner(&layout, &channel)).await?,
             };
             let command = resp::command(&[name.as_bytes(), &channel]);
             let Ok(frame) = self.confirm(&at, &command, out).await else {
-                return Ok(Err(Interrupted));
+                return Ok(Err(MustDisconnect));
             };
             let Some(&[.., count]) = elements(&frame).as_deref() else {
                 let moved = || error("ERR Redis: the channel's slot is moving; try again");
@@ -222,10 +225,10 @@ impl Feeds {
         at: &Address,
         command: &[u8],
         out: &mut Vec<u8>,
-    ) -> Result<Bytes, Interrupted> {
+    ) -> Result<Bytes, MustDisconnect> {
         self.pass(at, command).await?;
         loop {
-            let frame = self.frames.recv().await.flatten().ok_or(Interrupted)?;
+            let frame = self.frames.recv().await.flatten().ok_or(MustDisconnect)?;
             if merge::is_error(&frame) || confirmation(&frame).is_some() {
                 return Ok(frame);
             }
@@ -233,9 +236,9 @@ impl Feeds {
         }
     }
 
-    async fn open(&mut self, pool: &Pool, node: &Node) -> Result<Address, RedisError> {
+    async fn open(&mut self, nodes: &NodeLinks, node: &Node) -> Result<Address, RedisError> {
         if !self.writers.contains_key(&node.address) {
-            let writer = self.listen(pool.connect(node, None).await?);
+            let writer = self.listen(nodes.connect(node, None).await?);
             self.writers.insert(node.address.clone(), writer);
         }
         Ok(node.address.clone())

@@ -10,24 +10,26 @@ use indexmap::IndexMap;
 use tokio::sync::{Mutex, mpsc};
 use tokio_util::sync::CancellationToken;
 
-use super::{Cluster, Layout, Node};
+use super::layout::{Layout, Node};
+use super::state::Cluster;
 use crate::net::Address;
 use crate::redis::link::{NO_TIMEOUT, PushHandler};
 use crate::redis::{Connection, Link, Login, RedisError};
 use crate::resp::Frame;
 
-pub struct Pool {
+pub struct NodeLinks {
     pub cluster: Arc<Cluster>,
     pub login: Login,
-    seats: DashMap<Address, Arc<Mutex<Seat>>>,
+    by_address: DashMap<Address, Arc<Mutex<LinkState>>>,
     /// `None` where clients share the links.
-    pub private: Option<Private>,
+    pub client: Option<ClientState>,
 }
 
-/// The links of one client. They hold its state, so none is ever replaced.
-pub struct Private {
+/// What is kept when the links are one client's own. They then hold its state in Redis, so a link
+/// that is lost is never replaced.
+pub struct ClientState {
     /// The commands that gave the connection its state beyond its login, by what they set.
-    pub greeting: IndexMap<(String, bool), Vec<u8>>,
+    pub setup: IndexMap<(String, bool), Vec<u8>>,
     /// The CLIENT CACHING that goes before the next command.
     pub caching: Option<Vec<u8>>,
     pub pushes: mpsc::Sender<Frame>,
@@ -36,37 +38,37 @@ pub struct Private {
 }
 
 #[derive(Default)]
-enum Seat {
+enum LinkState {
     #[default]
     Empty,
     Open(Arc<Link>),
-    /// Stands until then, so that commands do not each wait for a silent node in turn.
+    /// The error is repeated until that time, so that commands do not each wait for a silent node.
     Failed(RedisError, Instant),
 }
 
-impl Pool {
-    pub fn new(cluster: Arc<Cluster>, login: Login, private: Option<Private>) -> Self {
-        Self { cluster, login, seats: DashMap::new(), private }
+impl NodeLinks {
+    pub fn new(cluster: Arc<Cluster>, login: Login, client: Option<ClientState>) -> Self {
+        Self { cluster, login, by_address: DashMap::new(), client }
     }
 
     pub async fn link(&self, node: &Node) -> Result<Arc<Link>, RedisError> {
-        let known = self.seats.get(&node.address).map(|seat| seat.clone());
-        let seat =
-            known.unwrap_or_else(|| self.seats.entry(node.address.clone()).or_default().clone());
-        let mut seat = seat.lock().await;
-        match &*seat {
-            Seat::Open(link) if !link.is_closed() || self.private.is_some() => {
+        let known = self.by_address.get(&node.address).map(|state| state.clone());
+        let state = known
+            .unwrap_or_else(|| self.by_address.entry(node.address.clone()).or_default().clone());
+        let mut state = state.lock().await;
+        match &*state {
+            LinkState::Open(link) if !link.is_closed() || self.client.is_some() => {
                 return Ok(link.clone());
             }
-            Seat::Failed(error, until) if Instant::now() < *until => return Err(error.clone()),
+            LinkState::Failed(error, until) if Instant::now() < *until => return Err(error.clone()),
             _ => {}
         }
         let started = Instant::now();
         let link =
             self.connect(node, None).await.map(|connection| Arc::new(self.spawn(connection)));
-        *seat = match &link {
-            Ok(link) => Seat::Open(link.clone()),
-            Err(error) => Seat::Failed(error.clone(), Instant::now() + started.elapsed()),
+        *state = match &link {
+            Ok(link) => LinkState::Open(link.clone()),
+            Err(error) => LinkState::Failed(error.clone(), Instant::now() + started.elapsed()),
         };
         link
     }
@@ -74,7 +76,7 @@ impl Pool {
     /// The first node that can be reached.
     pub async fn any<'a>(&self, layout: &'a Layout) -> Result<(&'a Node, Arc<Link>), RedisError> {
         let mut failure = None;
-        for node in layout.primaries.iter().filter(|node| node.report.first_hand) {
+        for node in layout.primaries.iter().filter(|node| node.report.is_self_reported) {
             match self.link(node).await {
                 Err(error @ RedisError::Unavailable(_)) => failure = Some(error),
                 link => return Ok((node, link?)),
@@ -83,21 +85,21 @@ impl Pool {
         Err(failure.unwrap_or_else(|| RedisError::unavailable("no primary answers")))
     }
 
-    /// A connection with this pool's state, outside the pool, on which `then` has succeeded.
+    /// A connection with the same state as the links, but not one of them, on which `then` has succeeded.
     pub async fn connect(
         &self,
         node: &Node,
         then: Option<&[u8]>,
     ) -> Result<Connection, RedisError> {
-        let mut greeting: Vec<_> =
-            self.private.iter().flat_map(|p| p.greeting.values()).cloned().collect();
-        greeting.extend(then.map(<[u8]>::to_vec));
-        let stream = self.cluster.connector.open_with(&node.address, &self.login, greeting).await?;
+        let mut setup: Vec<_> =
+            self.client.iter().flat_map(|p| p.setup.values()).cloned().collect();
+        setup.extend(then.map(<[u8]>::to_vec));
+        let stream = self.cluster.connector.open_with(&node.address, &self.login, setup).await?;
         Ok(Connection { stream, moved: node.moved.clone() })
     }
 
     fn spawn(&self, connection: Connection) -> Link {
-        let Some(Private { pushes, overflowed, .. }) = &self.private else {
+        let Some(ClientState { pushes, overflowed, .. }) = &self.client else {
             return Link::spawn(connection, self.cluster.command_timeout, None);
         };
         let (pushes, overflowed) = (pushes.clone(), overflowed.clone());
@@ -109,13 +111,13 @@ impl Pool {
         Link::spawn(connection, NO_TIMEOUT, Some(on_push))
     }
 
-    /// The links so far. For a private pool, between its commands.
+    /// The open links. One that is in use is left out, so call this between commands.
     pub fn links(&self) -> Vec<Arc<Link>> {
-        let open = |seat: &Mutex<Seat>| match &*seat.try_lock().ok()? {
-            Seat::Open(link) => Some(link.clone()),
+        let open = |state: &Mutex<LinkState>| match &*state.try_lock().ok()? {
+            LinkState::Open(link) => Some(link.clone()),
             _ => None,
         };
-        self.seats.iter().filter_map(|seat| open(&seat)).collect()
+        self.by_address.iter().filter_map(|state| open(&state)).collect()
     }
 
     /// Resolves when one of `links` is lost.

@@ -9,12 +9,14 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
-use super::feeds::{Feeds, Interrupted};
 use super::layout::Layout;
 use super::merge::{self, error};
-use super::pool::{Pool, Private};
+use super::node_links::{ClientState, NodeLinks};
+use super::route::sets_state;
+use super::router::{command_table, take_commands};
+use super::state::Cluster;
+use super::subscriptions::{MustDisconnect, Subscriptions};
 use super::transaction::Transaction;
-use super::{Cluster, take_commands};
 use crate::net::Stream;
 use crate::redis::commands::{CommandInfo, CommandTable, Role};
 use crate::redis::{Connection, Link, Login, RedisError};
@@ -29,11 +31,11 @@ const MAX_PUSHES: usize = 256 * 1024;
 /// What Redis tells a tracking client after a flush.
 const INVALIDATE_ALL: &[u8] = b">2\r\n$10\r\ninvalidate\r\n_\r\n";
 
-struct Gateway {
+struct DedicatedConnection {
     pipe: DuplexStream,
     table: Arc<CommandTable>,
     session: Session,
-    feeds: Feeds,
+    subscriptions: Subscriptions,
     pushes: mpsc::Receiver<Frame>,
     /// The last layout that this connection has taken account of.
     layout: Arc<Layout>,
@@ -41,7 +43,7 @@ struct Gateway {
 }
 
 struct Session {
-    pool: Pool,
+    nodes: NodeLinks,
     transaction: Transaction,
     is_tracking: bool,
     /// How many commands are sent at once. It shrinks when their replies are large.
@@ -53,32 +55,39 @@ pub async fn dedicated_connection(
     login: &Login,
 ) -> Result<Connection, RedisError> {
     let layout_changes = cluster.layout_changes.subscribe();
-    let (table, layout) = (cluster.commands().await?, cluster.layout().await?);
+    let (table, layout) = (command_table(cluster).await?, cluster.layout().await?);
     let (sender, pushes) = mpsc::channel(MAX_PUSHES);
     let closed = CancellationToken::new();
     let session = Session::new(cluster.clone(), login.clone(), sender, closed.clone());
-    session.pool.any(&layout).await?;
+    session.nodes.any(&layout).await?;
     let (near, pipe) = tokio::io::duplex(PIPE_SIZE);
-    let gateway =
-        Gateway { pipe, table, session, feeds: Feeds::default(), pushes, layout, layout_changes };
-    tokio::spawn(closed.clone().run_until_cancelled_owned(gateway.run()));
+    let connection = DedicatedConnection {
+        pipe,
+        table,
+        session,
+        subscriptions: Subscriptions::default(),
+        pushes,
+        layout,
+        layout_changes,
+    };
+    tokio::spawn(closed.clone().run_until_cancelled_owned(connection.run()));
     let stream = Stream::Memory(near, closed.drop_guard());
     Ok(Connection { stream, moved: CancellationToken::new() })
 }
 
-impl Gateway {
-    async fn run(mut self) -> Result<(), Interrupted> {
+impl DedicatedConnection {
+    async fn run(mut self) -> Result<(), MustDisconnect> {
         let (mut input, mut scanner) = (BytesMut::new(), RequestScanner::default());
         loop {
             input.reserve(1024);
             let mut out = Vec::new();
             tokio::select! {
-                () = self.session.pool.lost() => return Err(Interrupted),
+                () = self.session.nodes.lost() => return Err(MustDisconnect),
                 read = self.pipe.read_buf(&mut input) => {
-                    read.ok().filter(|&read| read > 0).ok_or(Interrupted)?;
+                    read.ok().filter(|&read| read > 0).ok_or(MustDisconnect)?;
                 }
-                frame = self.feeds.next() => out.extend_from_slice(&frame?),
-                Some(push) = self.pushes.recv() => write_push(&push, self.session.pool.login.protocol, &mut out),
+                frame = self.subscriptions.next() => out.extend_from_slice(&frame?),
+                Some(push) = self.pushes.recv() => write_push(&push, self.session.nodes.login.protocol, &mut out),
                 Ok(()) = self.layout_changes.changed() => self.follow_layout(&mut out).await?,
             }
             self.write(out).await?;
@@ -93,25 +102,27 @@ impl Gateway {
     }
 
     /// A node tracks keys and sends notifications only for the slots that it has.
-    async fn follow_layout(&mut self, out: &mut Vec<u8>) -> Result<(), Interrupted> {
-        let now = self.session.pool.cluster.layout().await.map_err(|_| Interrupted)?;
+    async fn follow_layout(&mut self, out: &mut Vec<u8>) -> Result<(), MustDisconnect> {
+        let now = self.session.nodes.cluster.layout().await.map_err(|_| MustDisconnect)?;
         let before = std::mem::replace(&mut self.layout, now);
-        let needs_every_primary = self.session.is_tracking || !self.feeds.keyspace.is_empty();
+        let needs_every_primary =
+            self.session.is_tracking || !self.subscriptions.keyspace.is_empty();
         if needs_every_primary && !before.has_same_primaries(&self.layout) {
-            return Err(Interrupted);
+            return Err(MustDisconnect);
         }
-        if self.session.is_tracking && self.session.pool.login.protocol == Protocol::Resp3 {
+        if self.session.is_tracking && self.session.nodes.login.protocol == Protocol::Resp3 {
             out.extend_from_slice(INVALIDATE_ALL);
         }
         Ok(())
     }
 
-    /// An invalidation goes after the replies in hand, since it may be about one of them.
-    async fn write(&mut self, mut out: Vec<u8>) -> Result<(), Interrupted> {
+    /// Pushes go after the replies in `out`. An invalidation that came first would leave the client
+    /// caching the value in one of those replies.
+    async fn write(&mut self, mut out: Vec<u8>) -> Result<(), MustDisconnect> {
         while let Ok(push) = self.pushes.try_recv() {
-            write_push(&push, self.session.pool.login.protocol, &mut out);
+            write_push(&push, self.session.nodes.login.protocol, &mut out);
         }
-        self.pipe.write_all(&out).await.map_err(|_| Interrupted)
+        self.pipe.write_all(&out).await.map_err(|_| MustDisconnect)
     }
 
     /// Returns how many of the commands it ran.
@@ -119,27 +130,27 @@ impl Gateway {
         &mut self,
         commands: &[Command],
         out: &mut Vec<u8>,
-    ) -> Result<usize, Interrupted> {
-        let Self { pipe, table, session, feeds, .. } = self;
+    ) -> Result<usize, MustDisconnect> {
+        let Self { pipe, table, session, subscriptions, .. } = self;
         let args = commands[0].args();
         let info = table.find(args).map(|info| &**info).filter(|info| info.arity_fits(args.len()));
         let role = info.map_or(Role::Plain, |info| info.role);
         let subscribed =
-            feeds.subscribed().filter(|_| session.pool.login.protocol == Protocol::Resp2);
+            subscriptions.subscribed().filter(|_| session.nodes.login.protocol == Protocol::Resp2);
         match (info, role) {
             (_, Role::Reset) => {
-                (*feeds, *session) = (Feeds::default(), session.reset());
+                (*subscriptions, *session) = (Subscriptions::default(), session.reset());
                 out.extend_from_slice(b"+RESET\r\n");
             }
             (Some(info), Role::Subscribe | Role::Unsubscribe | Role::Monitor)
                 if !session.transaction.takes(role) =>
             {
-                feeds.run(&session.pool, info, args, out).await?;
+                subscriptions.run(&session.nodes, info, args, out).await?;
             }
-            _ if let Some(feed) = subscribed => feeds.pass(&feed, args.bytes()).await?,
+            _ if let Some(node) = subscribed => subscriptions.pass(&node, args.bytes()).await?,
             _ => {
-                if info.is_some_and(sets_state) && feeds.is_idle() {
-                    *feeds = Feeds::default();
+                if info.is_some_and(sets_state) && subscriptions.is_idle() {
+                    *subscriptions = Subscriptions::default();
                 }
                 // Messages keep coming while a command blocks.
                 let mut running = pin!(session.run(table, commands, out));
@@ -147,7 +158,7 @@ impl Gateway {
                     tokio::select! {
                         biased;
                         ran = &mut running => return ran,
-                        frame = feeds.next() => pipe.write_all(&frame?).await.map_err(|_| Interrupted)?,
+                        frame = subscriptions.next() => pipe.write_all(&frame?).await.map_err(|_| MustDisconnect)?,
                     }
                 }
             }
@@ -163,9 +174,9 @@ impl Session {
         pushes: mpsc::Sender<Frame>,
         overflowed: CancellationToken,
     ) -> Self {
-        let private = Private { greeting: Default::default(), caching: None, pushes, overflowed };
+        let client = ClientState { setup: Default::default(), caching: None, pushes, overflowed };
         Self {
-            pool: Pool::new(cluster, login, Some(private)),
+            nodes: NodeLinks::new(cluster, login, Some(client)),
             transaction: Transaction::default(),
             is_tracking: false,
             window: MAX_RUN,
@@ -173,13 +184,13 @@ impl Session {
     }
 
     fn reset(&mut self) -> Self {
-        let private = self.pool.private.take().map(|private| Private {
-            greeting: Default::default(),
+        let client = self.nodes.client.take().map(|client| ClientState {
+            setup: Default::default(),
             caching: None,
-            ..private
+            ..client
         });
-        let pool = Pool::new(self.pool.cluster.clone(), Login::default(), private);
-        Self { pool, transaction: Transaction::default(), is_tracking: false, window: MAX_RUN }
+        let nodes = NodeLinks::new(self.nodes.cluster.clone(), Login::default(), client);
+        Self { nodes, transaction: Transaction::default(), is_tracking: false, window: MAX_RUN }
     }
 
     /// Returns how many of the commands it ran.
@@ -188,13 +199,13 @@ impl Session {
         table: &CommandTable,
         commands: &[Command],
         out: &mut Vec<u8>,
-    ) -> Result<usize, Interrupted> {
+    ) -> Result<usize, MustDisconnect> {
         let args = commands[0].args();
         let info = table.find(args).map(|info| &**info);
         let role = info.map_or(Role::Plain, |info| info.role);
         let (mut ran, mut caching) = (1, None);
         if self.transaction.takes(role) {
-            out.extend(self.transaction.run(&self.pool, info, args).await);
+            out.extend(self.transaction.run(&self.nodes, info, args).await);
             if self.transaction.takes(Role::Plain) {
                 return Ok(1);
             }
@@ -205,27 +216,28 @@ impl Session {
                 let info = table.find(command.args());
                 info.is_some_and(|info| info.role == Role::Plain && !info.blocking)
             };
-            if self.pool.private.as_ref().is_some_and(|private| private.caching.is_none()) {
+            if self.nodes.client.as_ref().is_some_and(|client| client.caching.is_none()) {
                 ran = commands.iter().take(self.window).take_while(is_plain).count().max(1);
             }
             let offered = ran;
-            ran = self.pool.run(table, &commands[..offered], out, MAX_RUN_BYTES).await;
+            ran = self.nodes.run(table, &commands[..offered], out, MAX_RUN_BYTES).await;
             let is_full = ran < offered || out.len() >= MAX_RUN_BYTES;
             self.window = if is_full { ran } else { self.window.max(2 * ran).min(MAX_RUN) };
             if role == Role::ClientCaching && !merge::is_error(out) {
                 caching = Some(args.bytes().to_vec());
             }
         }
-        self.pool.private.iter_mut().for_each(|private| private.caching = caching.take());
+        self.nodes.client.iter_mut().for_each(|client| client.caching = caching.take());
         Ok(ran)
     }
 
-    /// One node decides, the others follow, and so does each that is connected later.
+    /// Runs a command such as AUTH on one node. If that accepts it, it is repeated on the client's
+    /// other nodes, and on each that is connected later.
     async fn set_state(
         &mut self,
         info: &CommandInfo,
         args: Args<'_>,
-    ) -> Result<Bytes, Interrupted> {
+    ) -> Result<Bytes, MustDisconnect> {
         let tracks = info.role == Role::ClientTracking;
         if tracks && (3..args.len()).any(|at| args.is(at, "redirect") && !args.is(at - 1, "prefix"))
         {
@@ -235,39 +247,34 @@ impl Session {
             Ok(link) => link,
             Err(cause) => return Ok(error(&cause.unsent())),
         };
-        let reply = first.send([args.bytes()]).await.map_err(|_| Interrupted)?;
+        let reply = first.send([args.bytes()]).await.map_err(|_| MustDisconnect)?;
         if merge::is_error(&reply) {
             return Ok(reply);
         }
-        for link in self.pool.links().into_iter().filter(|link| !Arc::ptr_eq(link, &first)) {
+        for link in self.nodes.links().into_iter().filter(|link| !Arc::ptr_eq(link, &first)) {
             let followed =
                 link.send([args.bytes()]).await.is_ok_and(|reply| !merge::is_error(&reply));
-            followed.then_some(()).ok_or(Interrupted)?;
+            followed.then_some(()).ok_or(MustDisconnect)?;
         }
         if tracks {
             self.is_tracking = args.is(2, "on");
         }
         if matches!(info.role, Role::Auth | Role::Hello) {
-            self.pool.login = self.pool.login.after(info.role, args);
-        } else if let Some(Private { greeting, .. }) = &mut self.pool.private {
-            greeting.insert((info.name.clone(), args.is(2, "lib-ver")), args.bytes().to_vec());
+            self.nodes.login = self.nodes.login.after(info.role, args);
+        } else if let Some(ClientState { setup, .. }) = &mut self.nodes.client {
+            setup.insert((info.name.clone(), args.is(2, "lib-ver")), args.bytes().to_vec());
         }
-        Ok(merge::disguise(&info.name, reply))
+        Ok(merge::hide_cluster_mode(&info.name, reply))
     }
 
-    /// A broadcasting tracker hears from nodes that it never reads from, so it needs them all.
+    /// With `all`, connects to every primary first: CLIENT TRACKING with BCAST covers keys that the
+    /// client never reads.
     async fn first_link(&self, all: bool) -> Result<Arc<Link>, RedisError> {
-        for node in self.pool.cluster.layout().await?.primaries.iter().filter(|_| all) {
-            self.pool.link(node).await?;
+        for node in self.nodes.cluster.layout().await?.primaries.iter().filter(|_| all) {
+            self.nodes.link(node).await?;
         }
-        self.pool.link_for(None).await
+        self.nodes.link_for(None).await
     }
-}
-
-/// Whether each of a client's links must be told.
-pub fn sets_state(info: &CommandInfo) -> bool {
-    matches!(info.role, Role::Auth | Role::Hello | Role::ClientTracking | Role::ClientInfoSetter)
-        || matches!(info.name.as_str(), "client|setname" | "client|no-evict" | "client|no-touch")
 }
 
 fn write_push(push: &Frame, protocol: Protocol, out: &mut Vec<u8>) {
