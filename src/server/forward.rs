@@ -9,9 +9,10 @@ use crate::redis::{FirstPart, Link, Login, Part, RedisError, SharedConnections};
 
 /// A longer pipeline gains little from sharing a connection, and borrows one.
 pub const MAX_SHARED_PIPELINE: usize = 16;
-const LARGEST_RUN: usize = 4 * 1024 * 1024;
+const LARGEST_RUN: usize = 2 * 1024 * 1024;
 
-/// How `limits.max_reply_buffer` is spent.
+/// How `limits.max_reply_buffer` is spent. Half is left for buffers as they grow, and for what the
+/// allocator has yet to give back.
 #[derive(Clone, Copy)]
 pub struct ReplyBudget {
     /// No command starts while this much waits for the client.
@@ -24,8 +25,8 @@ pub struct ReplyBudget {
 
 impl ReplyBudget {
     pub fn new(max_reply_buffer: usize) -> Self {
-        let run = LARGEST_RUN.min(max_reply_buffer / 8);
-        Self { unread: max_reply_buffer.div_ceil(2), run, part: 2 * run }
+        let run = LARGEST_RUN.min(max_reply_buffer / 16);
+        Self { unread: max_reply_buffer.div_ceil(4), run, part: 2 * run }
     }
 }
 
