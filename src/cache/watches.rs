@@ -11,6 +11,7 @@
 use std::hash::BuildHasher;
 use std::time::Instant;
 
+use bytes::Bytes;
 use foldhash::HashMap;
 
 use super::scripts::{END_WATCHES, MAX_KEYS, WATCH, new_token};
@@ -71,9 +72,9 @@ fn following_epoch(trust: &Trust, key: &Key) -> Option<String> {
 }
 
 /// The marks that the keys have now. Call it once no other write to them can come before EXEC's.
-pub(super) async fn marks(trust: &Trust, keys: Vec<&Key>) -> Result<HashMap<Key, Mark>, Failure> {
+pub(super) async fn marks(trust: &Trust, keys: Vec<&Key>) -> Result<HashMap<Bytes, Mark>, Failure> {
     let marks = run_watch(trust, &keys, "").await?;
-    Ok(keys.iter().zip(marks).filter_map(|(&key, mark)| Some((key.clone(), mark?))).collect())
+    Ok(keys.iter().zip(marks).filter_map(|(&key, mark)| Some((key.name.clone(), mark?))).collect())
 }
 
 /// Removes the keys' marks.

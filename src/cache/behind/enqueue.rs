@@ -184,7 +184,7 @@ impl Enqueue {
         // A write that comes after these are read takes the ticket or changes the stamp.
         let marked = jobs.iter().flat_map(|job| &job.units).flat_map(Unit::marked_keys).collect();
         let marks = watches::marks(&self.trust, marked).await?;
-        sheet.lines.iter_mut().for_each(|line| line.mark = marks.get(line.key).copied());
+        sheet.lines.iter_mut().for_each(|line| line.mark = marks.get(&line.key.name).copied());
         let mut outcomes: Vec<_> = jobs
             .iter()
             .zip(&places)

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use foldhash::HashMap;
 use tokio::time::Instant;
 
@@ -68,7 +69,7 @@ pub struct Transaction<'a> {
     draft: Draft<'a>,
     intents: Intents,
     /// Those of the watched keys, as read once their rows were held.
-    marks: HashMap<Key, Mark>,
+    marks: HashMap<Bytes, Mark>,
     manner: Manner,
     open: bool,
     round_trips: usize,
@@ -269,7 +270,7 @@ impl<'a> Transaction<'a> {
 
     fn is_unchanged(&self, key: &Key, watch: &Watch, slot: usize) -> bool {
         // This batch removes marks only as it commits.
-        let mark = self.marks.get(key).filter(|_| !self.draft.traceless.contains(key));
+        let mark = self.marks.get(&key.name).filter(|_| !self.draft.traceless.contains(key));
         watch.holds(self.draft.version(key, slot), mark.copied())
     }
 
