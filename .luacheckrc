@@ -1,10 +1,11 @@
 -- A script runs with these files in front of it, so their top-level locals are its globals.
 local shared = {
-  'src/cache/lua/cluster.lua',
-  'src/cache/lua/prelude.lua',
-  'src/cache/lua/lease.lua',
-  'src/cache/lua/ledger.lua',
-  'src/cache/behind/lua/queue.lua',
+  'src/store/lua/cluster.lua',
+  'src/store/lua/prelude.lua',
+  'src/follower/lua/lease.lua',
+  'src/engine/aside/lua/ledger.lua',
+  'src/engine/aside/lua/aside_misses.lua',
+  'src/engine/write_behind/lua/queue.lua',
 }
 
 std = 'lua51'

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 
 use super::ConfigFile;
-use crate::cache::Cache;
-use crate::cache::behind::landed::{self, Removal};
-use crate::cache::behind::queue::{self, Backlog};
-use crate::cache::key_scan::KeyScan;
-use crate::cache::record::Record;
-use crate::cache::shards::{Shard, Shards};
+use crate::backends::Backends;
+use crate::engine::write_behind::landed::{self, Removal};
+use crate::engine::write_behind::queue::Backlog;
 use crate::postgres::publication::{self, Owner};
+use crate::store::key_scan::KeyScan;
+use crate::store::shards::{Shard, Shards};
+use crate::trust::record::Record;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,12 +22,13 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let config = args.config.load()?;
-    super::block_on(async { uninstall(Cache::new(config, false)?).await })?;
+    super::block_on(async { uninstall(Backends::new(config, false)?).await })?;
     Ok(ExitCode::SUCCESS)
 }
 
-async fn uninstall(cache: Arc<Cache>) -> anyhow::Result<()> {
-    let shards = Shards::open(&cache.endpoint, &cache.names, cache.endpoint.timeout * 10, None);
+async fn uninstall(backends: Backends) -> anyhow::Result<()> {
+    let shards =
+        Shards::open(&backends.endpoint, &backends.names, backends.endpoint.timeout * 10, None);
     let shards = shards.await.context("Redis")?;
     let running = shards.count_proxies().await?;
     ensure!(
@@ -43,12 +44,12 @@ async fn uninstall(cache: Arc<Cache>) -> anyhow::Result<()> {
          write-behind maps, run TL.WAIT, and stop it again"
     );
 
-    let schema = cache.rebind().await.context("Postgres")?;
+    let schema = backends.schema.rebind().await.context("Postgres")?;
     schema
         .faults()
         .for_each(|fault| eprintln!("warning: this map's copies are left to expire: {fault}"));
     let owned = Record::read(&shards).await?.owned;
-    let foreign = cache.foreign_keys(&shards, &schema).await?;
+    let foreign = backends.ownership.foreign_keys(&shards, &schema).await?;
     for (_, map) in &foreign {
         eprintln!(
             "warning: '{}' matches keys that are no copies; its keys are left",
@@ -70,13 +71,13 @@ async fn uninstall(cache: Arc<Cache>) -> anyhow::Result<()> {
     for Shard { link, names, .. } in &shards.all {
         link.call(&["UNLINK", &names.guards, &names.absent, &names.ledger, &names.owned]).await?;
     }
-    let [state, _, order, tickets, kept] = queue::keys(names);
+    let [state, _, order, tickets, kept] = names.queue_keys();
     link.call(&["UNLINK", &state, &order, &tickets]).await?;
     if rejected > 0 {
         println!("Left {rejected} writes that Postgres rejected in the Redis hash {kept}.");
     }
     println!("Removed {deleted} cached keys and the proxy's records from Redis.");
-    match landed::remove(&cache.control, &cache.names).await {
+    match landed::remove(&backends.databases.control, &backends.names).await {
         Ok(Removal::WasMissing) => {}
         Ok(Removal::StillInUse) => {
             println!("Left the table {}, which another fleet uses.", landed::TABLE)
@@ -88,8 +89,8 @@ async fn uninstall(cache: Arc<Cache>) -> anyhow::Result<()> {
         ),
     }
 
-    let name = cache.config().postgres.publication.clone();
-    let dropped = publication::remove(&cache.control, &name).await;
+    let name = backends.config.get().postgres.publication.clone();
+    let dropped = publication::remove(&backends.databases.control, &name).await;
     let owner = dropped.with_context(|| {
         format!("run this as the publication's owner: DROP PUBLICATION \"{name}\";")
     })?;

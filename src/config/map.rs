@@ -109,8 +109,18 @@ impl MapConfig {
 impl Mode {
     const ALL: [Self; 4] = [Self::ReadThrough, Self::WriteThrough, Self::WriteBehind, Self::Aside];
 
+    /// Whether a key stands for a row, which the proxy loads. If not, the application fills it.
+    pub fn loads_rows(self) -> bool {
+        self != Self::Aside
+    }
+
     pub fn writes_rows(self) -> bool {
         matches!(self, Self::WriteThrough | Self::WriteBehind)
+    }
+
+    /// Whether a write is acknowledged before Postgres has it.
+    pub fn queues_writes(self) -> bool {
+        self == Self::WriteBehind
     }
 
     fn name(self) -> &'static str {

@@ -1,6 +1,7 @@
 //! The configuration file and its environment overrides, checked as far as needs no server.
 
 mod keys;
+mod live;
 mod map;
 mod postgres_url;
 mod reader;
@@ -15,6 +16,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use keys::{PlainKeys, Segment, parse_pattern};
+pub use live::LiveConfig;
 pub use map::{AlsoEvictOn, MapConfig, Member, Mode, OnDel, Shape, TableName};
 pub use postgres_url::{PostgresUrl, SslMode};
 pub use redis_url::{RedisUrl, Topology};
@@ -51,6 +53,11 @@ pub struct Config {
 }
 
 impl Config {
+    /// Whether any map keeps acknowledged writes in Redis.
+    pub fn queues_writes(&self) -> bool {
+        self.maps.iter().any(|map| map.mode.queues_writes())
+    }
+
     /// Reads the file, then applies the `THROUGHLINE_*` environment variables.
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
         let text = std::fs::read_to_string(path).map_err(|error| {
@@ -128,6 +135,16 @@ pub struct PostgresConfig {
     pub publication: String,
     /// `url` leads through a transaction pooler: no session state and no named statements.
     pub pooler: bool,
+}
+
+impl Changes {
+    pub fn follows_wal(&self) -> bool {
+        self.source == Source::Wal
+    }
+
+    pub fn heartbeat_interval(&self) -> Duration {
+        (self.max_staleness / 8).clamp(Duration::from_millis(5), Duration::from_millis(250))
+    }
 }
 
 impl PostgresConfig {

@@ -8,12 +8,12 @@ use bytes::Bytes;
 use pgwire_replication::{Lsn, ReplicationEvent};
 
 use super::pgoutput::{self, Cell, Message};
-use crate::cache::heartbeat::HEARTBEAT_MESSAGE;
-use crate::cache::scripts::MAX_KEYS;
 use crate::mapping::schema::{Dependent, Schema};
 use crate::mapping::table::Leaf;
 use crate::postgres::sql::{TOKEN_MESSAGE, UNKNOWN_PARTITION_MESSAGE};
 use crate::resp::parse_integer;
+use crate::store::scripts::MAX_KEYS;
+use crate::trust::heartbeat::HEARTBEAT_MESSAGE;
 
 const MAX_KEY_BYTES: usize = 4 << 20;
 

@@ -8,12 +8,13 @@ use anyhow::{Context, bail};
 use bytes::Bytes;
 use futures_util::future::join_all;
 
-use crate::cache::Cache;
-use crate::cache::record::fingerprints;
-use crate::cache::scripts::{INVALIDATE, MAX_KEYS, RECORD, SUCCEED, SWEEP, new_token};
-use crate::cache::shards::{Shard, Shards};
+use super::scripts::{INVALIDATE, RECORD, SUCCEED, SWEEP};
+use crate::backends::Backends;
 use crate::redis::{Call, Pause, Script};
 use crate::resp::Frame;
+use crate::store::scripts::{MAX_KEYS, new_token};
+use crate::store::shards::{Shard, Shards};
+use crate::trust::record::fingerprints;
 
 /// A call in doubt costs a purge, so the follower waits for Redis far longer than a client would.
 const REDIS_PATIENCE: Duration = Duration::from_secs(10);
@@ -51,12 +52,12 @@ pub enum Announce {
 }
 
 impl Lease {
-    pub async fn connect(cache: &Cache, name: &str) -> anyhow::Result<Self> {
-        let length = SHORTEST_LEASE.max(cache.config().changes.max_staleness * 2);
-        let patience = REDIS_PATIENCE.max(cache.endpoint.timeout);
-        let shards = Shards::open(&cache.endpoint, &cache.names, patience, None).await?;
+    pub async fn connect(backends: &Backends, name: &str) -> anyhow::Result<Self> {
+        let length = SHORTEST_LEASE.max(backends.config.get().changes.max_staleness * 2);
+        let patience = REDIS_PATIENCE.max(backends.endpoint.timeout);
+        let shards = Shards::open(&backends.endpoint, &backends.names, patience, None).await?;
         Ok(Self {
-            pause: cache.endpoint.pause.clone(),
+            pause: backends.endpoint.pause.clone(),
             name: name.to_owned(),
             length,
             step: new_token(),

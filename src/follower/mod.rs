@@ -4,6 +4,7 @@ mod beat;
 mod changes;
 mod lease;
 pub mod pgoutput;
+mod scripts;
 mod settling;
 mod slot;
 mod stream;
@@ -24,19 +25,21 @@ pub use self::slot::Opening;
 use self::stream::Stream;
 use self::term::Term;
 use self::vouching::Vouching;
-use crate::cache::Cache;
-use crate::cache::record::Record;
-use crate::cache::scripts::new_token;
+use crate::backends::Backends;
 use crate::config::Source;
+use crate::copies::evictor::ChangeListener;
 use crate::postgres::{DbError, publication};
 use crate::resp::Frame;
 use crate::sabotage;
+use crate::store::scripts::new_token;
+use crate::trust::record::Record;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Follower {
-    cache: Arc<Cache>,
+    backends: Backends,
+    listener: Arc<dyn ChangeListener>,
     name: String,
     leading: AtomicBool,
     /// Its last replication connection failed to open.
@@ -44,9 +47,10 @@ pub struct Follower {
 }
 
 impl Follower {
-    pub fn new(cache: Arc<Cache>) -> Self {
+    pub fn new(backends: Backends, listener: Arc<dyn ChangeListener>) -> Self {
         Self {
-            cache,
+            backends,
+            listener,
             name: new_token(),
             leading: AtomicBool::new(false),
             shut_out: AtomicBool::new(false),
@@ -68,16 +72,16 @@ impl Follower {
             }
             match outcome {
                 Err(error) if !error.is::<Deposed>() => {
-                    report_obstacle(&self.cache, Some(format!("{error:#}")))
+                    report_obstacle(&self.backends, Some(format!("{error:#}")))
                 }
-                _ => report_obstacle(&self.cache, None),
+                _ => report_obstacle(&self.backends, None),
             }
             pause = if started.elapsed() > 5 * LONGEST_PAUSE {
                 SHORTEST_PAUSE
             } else {
                 (pause * 2).min(LONGEST_PAUSE)
             };
-            self.cache.trust.reread();
+            self.backends.trust.reread();
             stop.run_until_cancelled(tokio::time::sleep(
                 pause.mul_f64(0.5 + fastrand::f64() / 2.0),
             ))
@@ -86,13 +90,13 @@ impl Follower {
     }
 
     async fn vacancy(&self) -> Arc<Record> {
-        let (cache, mut readings) = (&self.cache, self.cache.trust.readings());
+        let (backends, mut readings) = (&self.backends, self.backends.trust.readings());
         loop {
             if let Ok(record) = &*readings.borrow_and_update()
                 && (!record.has_leader()
                     || record.handing_over
                     || record.leader.as_ref() == Some(&self.name))
-                && cache.schema().maps().any(|map| cache.trust.owns(map))
+                && backends.schema.current().maps().any(|map| backends.trust.owns(map))
             {
                 return record.clone();
             }
@@ -101,7 +105,7 @@ impl Follower {
     }
 
     async fn serve(&self, record: &Record, stop: &CancellationToken) -> anyhow::Result<()> {
-        let mut lease = Lease::connect(&self.cache, &self.name).await?;
+        let mut lease = Lease::connect(&self.backends, &self.name).await?;
         let outcome = async {
             let Some(taken) = stop.run_until_cancelled(self.take_office(&mut lease, record)).await
             else {
@@ -109,9 +113,14 @@ impl Follower {
             };
             let (stream, inherited) = taken?;
             tracing::info!(inherited = !inherited.is_empty(), "now the follower");
-            report_obstacle(&self.cache, None);
-            let vouching = Vouching::new(stream.is_some(), inherited, &self.cache.schema());
-            Term::new(&self.cache, &mut lease, stream, vouching).run(stop).await
+            report_obstacle(&self.backends, None);
+            let vouching = Vouching::new(
+                stream.is_some(),
+                inherited,
+                &self.backends.schema.current(),
+                self.listener.clone(),
+            );
+            Term::new(&self.backends, &mut lease, stream, vouching).run(stop).await
         }
         .await;
         if self.is_leading() {
@@ -133,7 +142,7 @@ impl Follower {
         record: &Record,
     ) -> anyhow::Result<(Option<Stream>, HashSet<u64>)> {
         let predecessor = record.leader.as_deref().unwrap_or_default();
-        if self.cache.config().changes.source == Source::ProxyOnly {
+        if self.backends.config.get().changes.source == Source::ProxyOnly {
             let inherited = lease.succeed(predecessor).await.unwrap_or_default();
             lease.renew().await?;
             self.leading.store(true, Relaxed);
@@ -164,24 +173,27 @@ impl Follower {
         let open = async { self.connect().await?.create_slot(record.slot.as_deref()).await };
         let mut open = std::pin::pin!(open);
         loop {
-            if let Ok(stream) =
-                tokio::time::timeout(self.cache.heartbeat_interval(), &mut open).await
+            if let Ok(stream) = tokio::time::timeout(
+                self.backends.config.get().changes.heartbeat_interval(),
+                &mut open,
+            )
+            .await
             {
                 let believed =
                     record.fingerprints.iter().filter(|_| !sabotage::holds("redis-identity"));
                 return Ok((Some(stream?), believed.copied().collect()));
             }
             report_obstacle(
-                &self.cache,
+                &self.backends,
                 Some("the new slot waits for running transactions to end".into()),
             );
             lease.renew().await?;
-            beat::refuse_to_be_a_standby(&self.cache).await?;
+            beat::refuse_to_be_a_standby(&self.backends).await?;
         }
     }
 
     async fn connect(&self) -> anyhow::Result<Opening> {
-        let postgres = self.cache.config().postgres.clone();
+        let postgres = self.backends.config.get().postgres.clone();
         let opening = Opening::connect(&postgres).await;
         self.shut_out.store(opening.is_err(), Relaxed);
         opening
@@ -191,11 +203,11 @@ impl Follower {
     async fn prepare_postgres(&self) -> anyhow::Result<()> {
         let postgres = |error| anyhow!("Postgres: {error}");
         if let Some(hazard) =
-            publication::standby_hazard(&self.cache.control).await.map_err(postgres)?
+            publication::standby_hazard(&self.backends.databases.control).await.map_err(postgres)?
         {
             bail!(hazard);
         }
-        match prepare_to_follow(&self.cache).await.map_err(postgres)?.as_slice() {
+        match prepare_to_follow(&self.backends).await.map_err(postgres)?.as_slice() {
             [] => Ok(()),
             faults => bail!(faults.join("\n")),
         }
@@ -203,27 +215,29 @@ impl Follower {
 }
 
 /// Publishes the mapped tables, unless something else is missing. Returns what is, with the fixes.
-pub async fn prepare_to_follow(cache: &Cache) -> Result<Vec<String>, DbError> {
-    let postgres = cache.config().postgres.clone();
+pub async fn prepare_to_follow(backends: &Backends) -> Result<Vec<String>, DbError> {
+    let postgres = backends.config.get().postgres.clone();
     let role = postgres.replication_role();
-    let mut faults = publication::missing_prerequisites(&cache.control, role).await?;
+    let mut faults = publication::missing_prerequisites(&backends.databases.control, role).await?;
     // Setting the publication's options and adding tables are two steps.
     for _ in 0..3 {
-        let schema = cache.rebind().await?;
+        let schema = backends.schema.rebind().await?;
         if !faults.is_empty()
             || schema.relations().iter().all(|relation| relation.table.is_published())
         {
             break;
         }
         faults.extend(
-            publication::publish(&cache.control, &schema, &postgres.publication).await?.err(),
+            publication::publish(&backends.databases.control, &schema, &postgres.publication)
+                .await?
+                .err(),
         );
     }
     Ok(faults)
 }
 
-fn report_obstacle(cache: &Cache, obstacle: Option<String>) {
-    if cache.trust.set_obstacle(obstacle.clone())
+fn report_obstacle(backends: &Backends, obstacle: Option<String>) {
+    if backends.trust.set_obstacle(obstacle.clone())
         && let Some(obstacle) = obstacle
     {
         tracing::warn!("cannot follow Postgres: {obstacle}");

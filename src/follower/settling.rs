@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 use super::slot::Opening;
 use super::stream::Stream;
 use super::visibility::{Horizon, Snapshot};
-use crate::cache::Cache;
+use crate::backends::Backends;
 use crate::mapping::schema::Schema;
 use crate::postgres::statement::{Param, Statement};
 use crate::postgres::{Database, DbError};
@@ -77,7 +77,7 @@ impl Settling {
     /// `stream` before it vouches for anything more.
     pub fn advance(
         &mut self,
-        cache: &Arc<Cache>,
+        backends: &Backends,
         stream: &Stream,
     ) -> anyhow::Result<Option<Stream>> {
         if let Some(outcome) = self.wait.try_join_next() {
@@ -93,7 +93,7 @@ impl Settling {
             let sender_knows = self.waiting.is_subset(&stream.older_memberships)
                 && self.waiting.is_disjoint(&self.disturbed);
             let renews = !sender_knows && sabotage::holds("fresh-sender");
-            self.wait.spawn(settle(cache.clone(), renews.then(|| stream.slot.clone())));
+            self.wait.spawn(settle(backends.clone(), renews.then(|| stream.slot.clone())));
         }
         Ok(None)
     }
@@ -105,18 +105,18 @@ impl Settling {
 }
 
 async fn settle(
-    cache: Arc<Cache>,
+    backends: Backends,
     slot_to_renew: Option<String>,
 ) -> anyhow::Result<Option<Stream>> {
     // A failure only puts off trust.
-    while outlast_transactions(&cache.control).await.is_err() {
+    while outlast_transactions(&backends.databases.control).await.is_err() {
         sleep(POLL).await;
     }
     let Some(slot) = slot_to_renew else { return Ok(None) };
-    while wait_until_confirmed(&cache.control, &slot).await.is_err() {
+    while wait_until_confirmed(&backends.databases.control, &slot).await.is_err() {
         sleep(POLL).await;
     }
-    let postgres = cache.config().postgres.clone();
+    let postgres = backends.config.get().postgres.clone();
     let copy = Opening::connect(&postgres).await?.copy_slot(&slot);
     let copied = timeout(postgres.timeout, copy).await;
     let mut successor = copied.context("no answer within postgres.timeout")??;

@@ -8,10 +8,10 @@ use pgwire_replication::ReplicationConfig;
 use tokio::time::timeout;
 
 use super::stream::{Connection, Stream};
-use crate::cache::scripts::new_token;
 use crate::config::PostgresConfig;
 use crate::postgres::TEXT_FORM;
 use crate::postgres::connect::{open_replication, replication_configs};
+use crate::store::scripts::new_token;
 
 const SLOT_PREFIX: &str = "throughline_";
 /// The client bounds its buffer only by count, and rows can be large. `Stream` does the buffering.

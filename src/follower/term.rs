@@ -15,11 +15,12 @@ use super::lease::{Announce, Lease};
 use super::stream::Stream;
 use super::visibility::Snapshot;
 use super::vouching::Vouching;
-use crate::cache::record::Record;
-use crate::cache::scripts::MAX_KEYS;
-use crate::cache::{Cache, aside, heartbeat};
+use crate::backends::Backends;
 use crate::mapping::schema::Schema;
 use crate::sabotage;
+use crate::store::scripts::MAX_KEYS;
+use crate::trust::heartbeat;
+use crate::trust::record::Record;
 
 /// Heartbeats go in several times a second, so a stream that is silent for this long is dead.
 const LONGEST_SILENCE: Duration = Duration::from_secs(10);
@@ -29,7 +30,7 @@ const SHORTEST_ROUND: Duration = Duration::from_millis(2);
 const POLL: Duration = Duration::from_millis(20);
 
 pub struct Term<'a> {
-    cache: &'a Arc<Cache>,
+    backends: &'a Backends,
     lease: &'a mut Lease,
     /// `None` with `source = "proxy-only"`.
     stream: Option<Stream>,
@@ -46,15 +47,15 @@ pub struct Term<'a> {
 
 impl<'a> Term<'a> {
     pub fn new(
-        cache: &'a Arc<Cache>,
+        backends: &'a Backends,
         lease: &'a mut Lease,
         stream: Option<Stream>,
         vouching: Vouching,
     ) -> Self {
         let now = Instant::now();
         Self {
-            schema: cache.schema(),
-            cache,
+            schema: backends.schema.current(),
+            backends,
             lease,
             stream,
             vouching,
@@ -82,7 +83,7 @@ impl<'a> Term<'a> {
     async fn follow_and_hand_over(&mut self, stop: &CancellationToken) -> anyhow::Result<()> {
         self.introduce().await?;
         if self.stream.is_some() {
-            warn_of_anothers_publication(self.cache).await;
+            warn_of_anothers_publication(self.backends).await;
         }
         while !stop.is_cancelled() {
             self.settle().await?;
@@ -103,12 +104,12 @@ impl<'a> Term<'a> {
     /// Fills in what a new or lost record lacks.
     async fn introduce(&mut self) -> anyhow::Result<()> {
         let slot = self.stream.as_ref().map_or("", |stream| &stream.slot);
-        let bound = self.cache.config().changes.max_staleness.as_micros().to_string();
+        let bound = self.backends.config.get().changes.max_staleness.as_micros().to_string();
         self.lease.edit(Announce::Nothing, &[("slot", slot), ("max_staleness", &bound)]).await?;
         let record = Record::read(&self.lease.shards).await?;
         // The next term's slot waits for the writes that began under the old layout.
         ensure!(!record.is_moving, "the Cluster is resharding or failing over");
-        self.decoder.scope = heartbeat::scope(&record.identity, &self.cache.names.channel);
+        self.decoder.scope = heartbeat::scope(&record.identity, &self.backends.names.channel);
         (self.as_of_us, self.next_beat) = (record.as_of_us, Instant::now());
         Ok(())
     }
@@ -117,7 +118,7 @@ impl<'a> Term<'a> {
     async fn settle(&mut self) -> anyhow::Result<()> {
         let Some(stream) = &self.stream else { return Ok(()) };
         self.vouching.settling.use_schema(&self.schema);
-        let Some(successor) = self.vouching.settling.advance(self.cache, stream)? else {
+        let Some(successor) = self.vouching.settling.advance(self.backends, stream)? else {
             return Ok(());
         };
         // A beat that is under way would take the loss of the old slot for a failover.
@@ -153,17 +154,17 @@ impl<'a> Term<'a> {
     }
 
     async fn follow_schema(&mut self) -> anyhow::Result<()> {
-        let before = std::mem::replace(&mut self.schema, self.cache.schema());
+        let before = std::mem::replace(&mut self.schema, self.backends.schema.current());
         // Writers that did not know of a trigger have stored rows of any table as if it had not run.
         if !Arc::ptr_eq(&before, &self.schema) && self.schema.gained_side_effects_since(&before) {
             self.vouching.withdraw(self.lease, |_| true).await?;
         }
         self.decoder.use_schema(&self.schema);
-        self.vouching.advance(self.cache, self.lease, &self.schema).await
+        self.vouching.advance(self.backends, self.lease, &self.schema).await
     }
 
     async fn tick(&mut self) -> anyhow::Result<()> {
-        self.next_beat = Instant::now() + self.cache.heartbeat_interval();
+        self.next_beat = Instant::now() + self.backends.config.get().changes.heartbeat_interval();
         self.lease.renew().await?;
         if self.as_of_us > self.lease.now_us {
             // Redis's clock was set back, and no heartbeat would count until it had caught up.
@@ -176,7 +177,7 @@ impl<'a> Term<'a> {
                 scope: self.decoder.scope.clone(),
                 redis_time_us: self.lease.now_us,
             });
-            self.beat.spawn(beat(self.cache.clone(), heartbeat));
+            self.beat.spawn(beat(self.backends.clone(), heartbeat));
         }
         Ok(())
     }
@@ -194,7 +195,7 @@ impl<'a> Term<'a> {
                 () = sleep_until(wake) => {}
                 () = stop.cancelled() => {}
                 // A flush shows as a new reading, and need not wait for the next tick.
-                () = self.cache.trust.record_lost() => self.next_beat = Instant::now(),
+                () = self.backends.trust.record_lost() => self.next_beat = Instant::now(),
             }
         };
         let Some(stream) = &mut self.stream else {
@@ -233,7 +234,12 @@ impl<'a> Term<'a> {
                 self.last_drop = Instant::now();
             }
             self.wait_until_visible(&changes.xids).await?;
-            aside::note_streamed(&self.lease.shards, &self.schema, changes.keys.keys()).await?;
+            let listener = &self.vouching.listener;
+            if self.schema.maps().any(|map| listener.listens_to(map)) {
+                let keys: Vec<_> =
+                    changes.keys.keys().filter_map(|name| self.schema.key(name)).collect();
+                listener.changed(&self.lease.shards, &keys).await?;
+            }
             self.lease.invalidate(&changes.keys.into_iter().collect::<Vec<_>>()).await?;
         }
         self.vouching.withdraw(self.lease, |map| changes.spoiled.contains(&map)).await?;
@@ -244,7 +250,7 @@ impl<'a> Term<'a> {
         // synchronous standby, so it does not pass for one.
         stream.confirm(position);
         // DDL streams nothing, so a heartbeat counts only if the catalog has been read since.
-        if at_us > self.as_of_us && self.cache.rebind().await.is_ok() {
+        if at_us > self.as_of_us && self.backends.schema.rebind().await.is_ok() {
             self.follow_schema().await?;
             self.as_of_us = at_us;
             self.lease.edit(Announce::Heartbeat, &[("as_of", &at_us.to_string())]).await?;
@@ -256,7 +262,7 @@ impl<'a> Term<'a> {
     async fn wait_until_visible(&mut self, xids: &[u32]) -> anyhow::Result<()> {
         let (started, mut failures) = (Instant::now(), 0);
         while sabotage::holds("visibility") {
-            match Snapshot::take(&self.cache.control).await {
+            match Snapshot::take(&self.backends.databases.control).await {
                 Ok(snapshot) if xids.iter().all(|&xid| snapshot.shows(xid)) => break,
                 Ok(_) => failures = 0,
                 Err(error) if failures == 3 => bail!("Postgres: {error}"),
@@ -265,9 +271,11 @@ impl<'a> Term<'a> {
             if started.elapsed() > SHORTEST_ROUND {
                 sleep((started.elapsed() / 4).min(POLL)).await;
             }
-            if self.lease.renewed.elapsed() > self.cache.heartbeat_interval() {
+            if self.lease.renewed.elapsed()
+                > self.backends.config.get().changes.heartbeat_interval()
+            {
                 self.lease.renew().await?;
-                check_stream(self.cache, self.stream.as_ref().map_or("", |stream| &stream.slot))
+                check_stream(self.backends, self.stream.as_ref().map_or("", |stream| &stream.slot))
                     .await?;
             }
         }

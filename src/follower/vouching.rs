@@ -8,15 +8,17 @@ use metrics::counter;
 
 use super::lease::{Announce, Lease};
 use super::settling::Settling;
-use crate::cache::Cache;
-use crate::cache::key_scan::KeyScan;
-use crate::cache::record::map_field;
+use crate::backends::Backends;
+use crate::copies::evictor::ChangeListener;
 use crate::mapping::map::Map;
 use crate::mapping::schema::Schema;
+use crate::store::key_scan::KeyScan;
+use crate::trust::record::map_field;
 
 pub struct Vouching {
     /// Whether a map's tables must be in the stream.
     streamed: bool,
+    pub listener: Arc<dyn ChangeListener>,
     vouched: HashSet<u64>,
     purge: Option<(KeyScan, usize)>,
     pub settling: Settling,
@@ -24,10 +26,21 @@ pub struct Vouching {
 
 impl Vouching {
     /// `inherited` is what a predecessor vouched for.
-    pub fn new(streamed: bool, inherited: HashSet<u64>, schema: &Schema) -> Self {
+    pub fn new(
+        streamed: bool,
+        inherited: HashSet<u64>,
+        schema: &Schema,
+        listener: Arc<dyn ChangeListener>,
+    ) -> Self {
         let maps = schema.maps().filter(|map| inherited.contains(&map.fingerprint));
         let settled = maps.filter_map(|map| memberships(schema, map)).flatten().collect();
-        Self { streamed, vouched: inherited, purge: None, settling: Settling::new(settled) }
+        Self {
+            streamed,
+            listener,
+            vouched: inherited,
+            purge: None,
+            settling: Settling::new(settled),
+        }
     }
 
     pub fn is_purging(&self) -> bool {
@@ -61,7 +74,7 @@ impl Vouching {
     /// Takes one step toward vouching for exactly the schema's maps.
     pub async fn advance(
         &mut self,
-        cache: &Cache,
+        backends: &Backends,
         lease: &mut Lease,
         schema: &Arc<Schema>,
     ) -> anyhow::Result<()> {
@@ -79,11 +92,11 @@ impl Vouching {
             .as_ref()
             .is_some_and(|(scan, _)| scan.maps.iter().all(|map| current(map.fingerprint)))
         {
-            return self.purge_page(cache, lease).await;
+            return self.purge_page(lease).await;
         }
         let missing = schema
             .maps()
-            .filter(|map| !self.vouched.contains(&map.fingerprint) && cache.trust.owns(map));
+            .filter(|map| !self.vouched.contains(&map.fingerprint) && backends.trust.owns(map));
         let mut missing: Vec<_> = missing.cloned().collect();
         if self.streamed {
             missing.retain(|map| {
@@ -96,7 +109,7 @@ impl Vouching {
     }
 
     /// No copy can be stored while its map is withdrawn, so one pass finds them all.
-    async fn purge_page(&mut self, cache: &Cache, lease: &mut Lease) -> anyhow::Result<()> {
+    async fn purge_page(&mut self, lease: &mut Lease) -> anyhow::Result<()> {
         if let Some((scan, deleted)) = &mut self.purge {
             *deleted += scan.delete_page(&lease.shards).await?;
         }
@@ -108,7 +121,7 @@ impl Vouching {
         for shard in &lease.shards.all {
             shard.link.call(&["UNLINK", &shard.names.absent]).await?;
         }
-        cache.note_purged(&lease.shards, &scan.maps).await?;
+        self.listener.purged(&lease.shards, &scan.maps).await?;
         let fields: Vec<_> = scan.maps.iter().map(|map| map_field(map.fingerprint)).collect();
         let fields = fields
             .iter()

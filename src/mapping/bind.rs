@@ -13,7 +13,7 @@ use super::routing::key_rules;
 use super::schema::{Dependent, Route, Schema};
 use super::stats::Stats;
 use super::table::Table;
-use crate::config::{Config, MapConfig, Mode, Shape, Source, TableName};
+use crate::config::{Config, MapConfig, Shape, Source, TableName};
 
 pub type Tables = HashMap<TableName, Table>;
 
@@ -156,8 +156,7 @@ fn field(relation: &Relation, name: &str, form: Form) -> usize {
 
 /// All but the row itself that decides whether the map has it. For most maps that is nothing.
 fn surroundings(map: &MapConfig, table: &Table, functions: &[FunctionVersion]) -> String {
-    let has_conditions =
-        map.filter.is_some() || table.policies.is_some() && map.mode != Mode::Aside;
+    let has_conditions = map.filter.is_some() || table.policies.is_some() && map.mode.loads_rows();
     if !has_conditions && !fit::expires_in_local_time(map, table) {
         return String::new();
     }
@@ -263,7 +262,7 @@ impl Binder<'_> {
         };
         let description = serde_json::json!([
             [key_rules(map, pattern), map.filter, map.expires_at_column, map.ignore_columns],
-            [map.mode == Mode::Aside, map.mode == Mode::WriteBehind, map.fill_timeout],
+            [!map.mode.loads_rows(), map.mode.queues_writes(), map.fill_timeout],
             [matches!(map.shape, Shape::Json(_)), members, value_columns(map)],
             earlier.map(Pattern::description).collect::<Vec<_>>(),
             [self.config.changes.source == Source::Wal],

@@ -344,7 +344,7 @@ impl<'a> Draft<'a> {
             {
                 let same_row = key.map.lookup.id == lookup.id && key.map.loads_rows();
                 // A write-behind key may have a pending write, which the row does not show.
-                let decides = same_row && !key.map.writes_behind();
+                let decides = same_row && !key.map.queues_writes();
                 self.affect(key, decides.then_some(slot));
             }
         }

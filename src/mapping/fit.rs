@@ -2,7 +2,7 @@
 
 use super::key_type::KeyType;
 use super::table::{Column, Policy, Table, oid, quote};
-use crate::config::{MapConfig, Mode, OnDel, Shape, Source, TableName};
+use crate::config::{MapConfig, OnDel, Shape, Source, TableName};
 
 pub fn value_columns(map: &MapConfig) -> Vec<&str> {
     match &map.shape {
@@ -35,7 +35,7 @@ pub fn check_map(map: &MapConfig, table: &Table, source: Source) -> Result<(), S
     for name in &map.ignore_columns {
         column(table, name)?;
     }
-    if map.mode == Mode::Aside {
+    if !map.mode.loads_rows() {
         return Ok(());
     }
     let name = &table.sql_name;
@@ -51,7 +51,7 @@ pub fn check_map(map: &MapConfig, table: &Table, source: Source) -> Result<(), S
     {
         return Err(format!("expires_at_column \"{expires_at}\" must be a timestamp column"));
     }
-    let writes = map.mode != Mode::ReadThrough;
+    let writes = map.mode.writes_rows();
     let makes_key_unique = |columns: &[String]| columns.iter().all(|c| key.contains(&c.as_str()));
     let indexes = &table.unique_indexes;
     let mut covering = indexes.iter().filter(|index| makes_key_unique(&index.columns)).peekable();
@@ -84,9 +84,9 @@ fn check_row_security(map: &MapConfig, table: &Table) -> Result<(), String> {
     let Some(policies) = &table.policies else { return Ok(()) };
     let commands = [
         ("SELECT", Policy::SELECT, true),
-        ("UPDATE", Policy::UPDATE, map.mode != Mode::ReadThrough),
+        ("UPDATE", Policy::UPDATE, map.mode.writes_rows()),
         // In the other modes, the client is told that its insert was refused.
-        ("INSERT", Policy::INSERT, map.mode == Mode::WriteBehind),
+        ("INSERT", Policy::INSERT, map.mode.queues_writes()),
         ("DELETE", Policy::DELETE, map.on_del == OnDel::DeleteRow),
     ];
     let (name, role) = (&table.sql_name, &table.sql_role);

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use super::pattern::Pattern;
 use super::stats::Stats;
 use super::table::{Column, Table};
-use crate::config::{MapConfig, Mode, OnDel};
+use crate::config::{MapConfig, OnDel};
 use crate::sabotage;
 
 /// A table, and everything that any of its maps needs from a row.
@@ -110,8 +110,8 @@ impl Map {
         self.config.mode.writes_rows()
     }
 
-    pub fn writes_behind(&self) -> bool {
-        self.config.mode == Mode::WriteBehind
+    pub fn queues_writes(&self) -> bool {
+        self.config.mode.queues_writes()
     }
 
     pub fn deletes_rows(&self) -> bool {
@@ -120,7 +120,7 @@ impl Map {
     }
 
     pub fn loads_rows(&self) -> bool {
-        self.config.mode != Mode::Aside
+        self.config.mode.loads_rows()
     }
 
     /// The fields that hold its value.

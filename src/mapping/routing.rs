@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::pattern::Pattern;
 use super::prefixes::Prefixes;
 use super::schema::Route;
-use crate::config::{MapConfig, Mode};
+use crate::config::MapConfig;
 
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -60,7 +60,7 @@ impl Router {
                 match candidates().find(crosses) {
                     None => Place::Plain,
                     Some(route) if route.config.plain_keys.contains(key) => Place::Plain,
-                    Some(route) if route.config.mode == Mode::Aside => {
+                    Some(route) if !route.config.mode.loads_rows() => {
                         Place::PlainAcrossColon(route)
                     }
                     Some(route) => Place::Refused(Misfit::CrossesColon(route)),

@@ -83,8 +83,8 @@ impl Schema {
 
     /// The key of a queued write, which may have been queued when its map took more keys.
     pub fn queued_key(&self, name: &[u8]) -> Option<Key> {
-        self.key(name).filter(|key| key.map.writes_behind()).or_else(|| {
-            let mut maps = self.maps().filter(|map| map.writes_behind());
+        self.key(name).filter(|key| key.map.queues_writes()).or_else(|| {
+            let mut maps = self.maps().filter(|map| map.queues_writes());
             let map = maps.find(|map| map.pattern.matches_across_colons(name))?;
             Some(Key { map: map.clone(), name: Bytes::copy_from_slice(name) })
         })

@@ -12,6 +12,7 @@ use super::Shared;
 use super::multi::{Multi, Watches};
 use super::own::{Expect, Handling, Own};
 use super::wire::Wire;
+use crate::engine::aside::OpenMisses;
 use crate::net::Stream;
 use crate::redis::rules::Rules;
 use crate::redis::{Link, Login, RedisError};
@@ -53,6 +54,7 @@ pub struct Client {
     /// Whether the current command's reply is dropped.
     pub muted: bool,
     pub tracking: bool,
+    pub misses: Arc<OpenMisses>,
     /// The CLIENT CACHING that applies to the next command or transaction.
     pub caching: Option<Box<Command>>,
     stop: Pin<Box<WaitForCancellationFutureOwned>>,
@@ -80,6 +82,7 @@ impl Client {
             reply_mode: ReplyMode::On,
             muted: false,
             tracking: false,
+            misses: Arc::default(),
             caching: None,
             // A token of its own, so that clients do not contend for one list of waiters.
             stop: Box::pin(shared.stop.child_token().cancelled_owned()),
@@ -107,7 +110,7 @@ impl Client {
     }
 
     pub fn in_mapped_database(&self) -> bool {
-        self.login.database == self.shared.cache.endpoint.own_login.database
+        self.login.database == self.shared.engine.backends.endpoint.own_login.database
     }
 
     /// Keeps both sockets moving until `done`. Input is read even while no command can run, since a
@@ -204,7 +207,7 @@ impl Client {
         let own = match self.own.take() {
             Some(own) => own,
             None => {
-                let connection = self.shared.cache.endpoint.connect(&self.login).await?;
+                let connection = self.shared.engine.backends.endpoint.connect(&self.login).await?;
                 let mut own = Box::new(Own::new(connection, self.veil()));
                 for greeting in &self.greetings {
                     own.send(greeting.args().bytes(), Expect::MUTED);
@@ -220,7 +223,7 @@ impl Client {
     /// every client. A login other than the proxy's keeps its own, which outlives a new password.
     pub fn end_handshake(&mut self) {
         let shares_login = || {
-            let own = &self.shared.cache.endpoint.own_login;
+            let own = &self.shared.engine.backends.endpoint.own_login;
             (&self.login.username, &self.login.password) == (&own.username, &own.password)
         };
         if self.own.as_ref().is_some_and(|own| !own.in_use)

@@ -22,19 +22,19 @@ impl Client {
         }
         self.authenticated |= rules.as_ref().is_some_and(|rules| rules.open);
         let held = self.multi.as_ref().map(|multi| multi.schema.clone());
-        let other_claims = shared.cache.ownership.others();
+        let other_claims = shared.engine.backends.ownership.others();
         let schema = held.unwrap_or_else(|| match &other_claims {
-            Some(claims) => claims.add_stand_ins(shared.cache.schema()),
-            None => shared.cache.schema(),
+            Some(claims) => claims.add_stand_ins(shared.engine.backends.schema.current()),
+            None => shared.engine.backends.schema.current(),
         });
         let has_maps = !schema.routes.is_empty() || other_claims.is_some();
         Context {
             user: rules.as_ref().and_then(|rules| rules.user(&self.login)).cloned(),
             maps_apply: has_maps && self.database_in_effect_is_mapped(),
-            mapped_database: shared.cache.endpoint.own_login.database,
-            paused: shared.cache.endpoint.pause.is_on(),
+            mapped_database: shared.engine.backends.endpoint.own_login.database,
+            paused: shared.engine.backends.endpoint.pause.is_on(),
             is_watching: self.watches.on_redis,
-            names: shared.cache.names.clone(),
+            names: shared.engine.backends.names.clone(),
             schema,
             other_claims,
             rules,
@@ -123,7 +123,7 @@ impl Client {
             }
             Role::Sort | Role::SwapDb if fits => {
                 self.drain_own().await?;
-                let endpoint = &self.shared.cache.endpoint;
+                let endpoint = &self.shared.engine.backends.endpoint;
                 if let Some(error) = unnamed_keys::refusal(endpoint, context, info, args).await {
                     self.refuse(&error);
                     return Ok(());
@@ -142,7 +142,7 @@ impl Client {
             }
             Verdict::Mapped(split) => return self.run_mapped(context, info, split).await,
             Verdict::Plain
-                if fits && would_empty_queue(&self.shared.cache, context, info).await =>
+                if fits && would_empty_queue(&self.shared.engine, context, info).await =>
             {
                 return self.run_sparing_queue(context, info, args).await;
             }
@@ -168,7 +168,7 @@ impl Client {
         let unit = Unit::single(step);
         self.track(&unit).await?;
         let reply =
-            self.shared.cache.execute(context.schema.clone(), unit, self.login.protocol).await;
+            self.shared.engine.execute(context.schema.clone(), unit, self.login.protocol).await;
         let Some((command, join)) = plain.filter(|_| !reply.starts_with(b"-")) else {
             self.reply(|writer| writer.raw(&reply));
             return Ok(());

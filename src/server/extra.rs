@@ -34,7 +34,7 @@ impl Client {
         if self.multi.is_some() {
             return Err("ERR Command not allowed inside a transaction".into());
         }
-        let cache = &self.shared.cache;
+        let engine = &self.shared.engine;
         let key = |name| if context.maps_apply { context.key(name) } else { Ok(None) };
         let claim = |name| {
             let claims = context.other_claims.as_ref().filter(|_| context.maps_apply)?;
@@ -63,7 +63,7 @@ impl Client {
                 out.integer(if keys.is_empty() {
                     0
                 } else {
-                    cache.evict(&keys).await.map_err(|f| f.0.to_string())?
+                    engine.evictor.evict(&keys).await.map_err(|f| f.line())?
                 });
             }
             ("tl.explain", 2) => {
@@ -71,7 +71,7 @@ impl Client {
                 let is_hash = key.as_ref().is_some_and(|key| key.map.is_hash());
                 context.authorise_as(&[if is_hash { b"HGETALL" } else { b"GET" }, &args[1]])?;
                 match key {
-                    Some(key) => out.text(&cache.explain(&key).await),
+                    Some(key) => out.text(&engine.explain(&key).await),
                     None if let Some(claim) = claim(&args[1]) => out.text(&format!(
                         "map:none; other proxies have claimed the key for '{}', so writes to it \
                          are refused here\r\n",
@@ -103,9 +103,9 @@ impl Client {
         if context.user.is_none() {
             context.authorise_as(&[b"PING"])?;
         }
-        let (cache, followed) =
-            (&self.shared.cache, self.shared.config.changes.source == Source::Wal);
-        if !followed && !cache.writes_behind() {
+        let (engine, followed) =
+            (&self.shared.engine, self.shared.config.changes.source == Source::Wal);
+        if !followed && !engine.backends.config.get().queues_writes() {
             return Err("ERR TL.WAIT needs source = \"wal\"; with \"proxy-only\", SQL writes are not followed".into());
         }
         // Other proxies may cache what this one does not.
@@ -115,14 +115,14 @@ impl Client {
         let timeout =
             if timeout_ms == 0 { Duration::MAX } else { Duration::from_millis(timeout_ms) };
         let started = std::time::Instant::now();
-        (tokio::time::timeout(timeout, cache.wait_for_queue()).await)
+        (tokio::time::timeout(timeout, engine.write_behind.wait_for_queue()).await)
             .map_err(|_| "ERR TL.WAIT timed out before the queued writes had reached Postgres")?
-            .map_err(|failure| failure.0.to_string())?;
+            .map_err(|failure| failure.line())?;
         if !followed {
             return Ok(());
         }
         let left = timeout.saturating_sub(started.elapsed());
-        let waited = tokio::time::timeout(left, cache.wait_for_changes()).await;
+        let waited = tokio::time::timeout(left, engine.heartbeats.wait_for_changes()).await;
         waited.map_err(|_| "ERR TL.WAIT timed out before the follower had caught up".into())
     }
 }

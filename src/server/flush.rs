@@ -2,19 +2,19 @@
 
 use super::client::{Client, Hangup};
 use super::mapped::Context;
-use crate::cache::Cache;
-use crate::cache::behind::{self, queue};
+use crate::engine::Engine;
+use crate::engine::write_behind::queue;
 use crate::redis::commands::{CommandInfo, Role};
 use crate::resp::Args;
 
 pub(super) async fn would_empty_queue(
-    cache: &Cache,
+    engine: &Engine,
     context: &Context,
     info: &CommandInfo,
 ) -> bool {
     matches!(info.role, Role::Flush | Role::SwapDb)
         && (info.name != "flushdb" || context.maps_apply)
-        && behind::may_have_queue(cache).await
+        && engine.write_behind.may_have_queue().await
 }
 
 impl Client {

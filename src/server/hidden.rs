@@ -5,9 +5,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::client::Client;
-use crate::cache::scripts::Names;
+use crate::engine::{Engine, flushes};
+use crate::failure::Failure;
 use crate::redis::commands::Role;
 use crate::resp::{Frame, Protocol, Writer, elements};
+use crate::store::key_count::{KeyCount, count_keys};
+use crate::store::scripts::Names;
 
 pub struct Veil {
     names: Arc<Names>,
@@ -75,7 +78,7 @@ fn content(encoded: &[u8]) -> &[u8] {
 
 impl Client {
     pub(super) fn veil(&self) -> Option<Veil> {
-        Some(Veil::new(self.shared.cache.names.clone()))
+        Some(Veil::new(self.shared.engine.backends.names.clone()))
     }
 
     /// Whether `polish` has work to do on the replies to such commands.
@@ -83,14 +86,17 @@ impl Client {
         use Role::*;
         let of_database =
             matches!(role, Keys | Scan | DbSize | RandomKey) && self.in_mapped_database();
-        let cache = &self.shared.cache;
-        let has_keys = || !cache.config().maps.is_empty() || cache.ownership.others().is_some();
+        let engine = &self.shared.engine;
+        let has_keys = || {
+            !engine.backends.config.get().maps.is_empty()
+                || engine.backends.ownership.others().is_some()
+        };
         matches!(role, PubSubChannels | PubSubNumSub)
             || (of_database || matches!(role, Flush | SwapDb)) && has_keys()
     }
 
     pub(super) async fn polish(&self, role: Role, reply: &[u8], in_exec: bool, out: &mut Vec<u8>) {
-        let cache = &self.shared.cache;
+        let engine = &self.shared.engine;
         let Some(veil) = self.veil().filter(|_| self.polishes(role) && reply[0] != b'-') else {
             return out.extend_from_slice(reply);
         };
@@ -112,7 +118,7 @@ impl Client {
                 }
                 return;
             }
-            Role::DbSize if let Ok(census) = cache.census().await => {
+            Role::DbSize if let Ok(census) = key_count(engine).await => {
                 // Inside a MULTI, later commands have changed the count since.
                 let size = Frame::parse(&Bytes::copy_from_slice(reply))
                     .ok()
@@ -123,16 +129,20 @@ impl Client {
             }
             Role::RandomKey if veil.is_own(reply) => {
                 let mut writer = Writer::new(out, self.login.protocol);
-                return match cache.census().await.map(|census| census.random) {
+                return match key_count(engine).await.map(|census| census.random) {
                     Ok(Some(key)) => writer.bulk(&key),
                     Ok(None) => writer.nil(),
-                    Err(failure) => writer.error(&failure.0),
+                    Err(failure) => writer.error(&failure.line()),
                 };
             }
-            Role::Flush => cache.database_replaced().await,
-            Role::SwapDb => cache.database_swapped().await,
+            Role::Flush => flushes::database_replaced(&engine.backends).await,
+            Role::SwapDb => flushes::database_swapped(&engine.backends).await,
             _ => {}
         }
         out.extend_from_slice(reply);
     }
+}
+
+async fn key_count(engine: &Engine) -> Result<KeyCount, Failure> {
+    Ok(count_keys(&engine.backends.trust.links()?.shards).await?)
 }

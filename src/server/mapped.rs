@@ -4,10 +4,8 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::split::Split;
-use crate::cache::Wanted;
-use crate::cache::aside::{self, AsideCommand, Databases};
-use crate::cache::scripts::Names;
-use crate::config::Mode;
+use crate::copies::local_reads::Wanted;
+use crate::engine::aside::{self, AsideCommand, Databases};
 use crate::mapping::claim::{Claim, OtherClaims};
 use crate::mapping::map::Key;
 use crate::mapping::ops::Op;
@@ -19,6 +17,7 @@ use crate::redis::commands::{CommandInfo, Role};
 use crate::redis::rules::Rules;
 use crate::resp::{Args, Command};
 use crate::sabotage;
+use crate::store::scripts::Names;
 
 /// A larger command would hold up a shared connection, or be too large for Redis and close it.
 pub const MAX_SHARED_COMMAND: usize = 1024 * 1024;
@@ -224,7 +223,7 @@ impl Context {
     /// The normal form of an `aside` key, whether or not its map fits its table.
     pub fn aside_name<'a>(&self, name: &'a [u8]) -> Option<Cow<'a, [u8]>> {
         let (route, normal) = self.schema.route(name)?;
-        (route.config.mode == Mode::Aside && !self.is_reserved(name)).then_some(normal)
+        (!route.config.mode.loads_rows() && !self.is_reserved(name)).then_some(normal)
     }
 
     #[inline]

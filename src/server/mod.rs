@@ -34,8 +34,9 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use self::client::Client;
-use crate::cache::Cache;
+use crate::backends::Backends;
 use crate::config::{Config, ConfigError};
+use crate::engine::Engine;
 use crate::follower::Follower;
 use crate::net::{Accepted, Listener};
 use crate::redis::SharedConnections;
@@ -49,7 +50,7 @@ const UNUSED_CONNECTION_LIFE: Duration = Duration::from_secs(30);
 pub struct Shared {
     /// As at start. The cache has the current maps.
     config: Config,
-    cache: Arc<Cache>,
+    engine: Arc<Engine>,
     follower: Follower,
     rules: RulesWatch,
     connections: SharedConnections,
@@ -70,7 +71,7 @@ impl Shared {
     /// Why the maps cannot be used with this Redis.
     fn backend_fault(&self) -> Option<&'static str> {
         let fault = self.rules.current().as_ref()?.commands.fault();
-        fault.filter(|_| !self.cache.config().maps.is_empty())
+        fault.filter(|_| !self.engine.backends.config.get().maps.is_empty())
     }
 }
 
@@ -83,12 +84,12 @@ pub struct Server {
 
 impl Server {
     pub async fn start(config: Config, purge_existing_keys: bool) -> anyhow::Result<Self> {
-        let cache = Cache::new(config.clone(), purge_existing_keys)?;
+        let engine = Arc::new(Engine::new(Backends::new(config.clone(), purge_existing_keys)?));
         let shared = Arc::new(Shared {
-            follower: Follower::new(cache.clone()),
-            rules: RulesWatch::new(cache.endpoint.clone()),
+            follower: Follower::new(engine.backends.clone(), engine.evictor.listener.clone()),
+            rules: RulesWatch::new(engine.backends.endpoint.clone()),
             connections: SharedConnections::new(
-                cache.endpoint.clone(),
+                engine.backends.endpoint.clone(),
                 config.redis.command_timeout,
             ),
             redis_answers: AtomicBool::new(false),
@@ -96,14 +97,14 @@ impl Server {
             clients: AtomicUsize::new(0),
             stop: CancellationToken::new(),
             stopping: AtomicBool::new(false),
-            cache,
+            engine,
             config,
         });
         let servers_are_up = startup::check(&shared).await?;
         if let Some(fault) = shared.backend_fault() {
             return Err(ConfigError::new(format!("redis.url: {fault}")).into());
         }
-        shared.cache.start();
+        shared.engine.start();
         tokio::spawn(keep_house(shared.clone()));
         let following = shared.clone();
         let follower =
@@ -123,7 +124,7 @@ impl Server {
                 Ok(accepted) => {
                     failing = false;
                     let serve = serve_client(self.shared.clone(), accepted);
-                    self.clients.spawn(crate::cache::aside::per_connection(serve));
+                    self.clients.spawn(serve);
                 }
                 Err(error) => {
                     if !std::mem::replace(&mut failing, true) {
@@ -145,7 +146,7 @@ impl Server {
         let answered = async {
             clients.wait().await;
             // What is left stays in Redis, for any other proxy or the next start.
-            let queue = shared.cache.wait_for_queue();
+            let queue = shared.engine.write_behind.wait_for_queue();
             let _ = tokio::time::timeout(shared.config.postgres.timeout, queue).await;
         };
         let drained = async { tokio::join!(answered, follower) };
@@ -172,11 +173,11 @@ async fn serve_client(shared: Arc<Shared>, accepted: Accepted) {
 
 /// Follows Redis's users and its primary, and closes connections that nobody uses.
 async fn keep_house(shared: Arc<Shared>) {
-    let (cache, config) = (&shared.cache, &shared.config);
+    let (engine, config) = (&shared.engine, &shared.config);
     let mut known_fault = None;
     let mut last_sweep = std::time::Instant::now();
     loop {
-        cache.endpoint.follow_topology().await;
+        engine.backends.endpoint.follow_topology().await;
         shared.redis_answers.store(shared.rules.refresh(false).await.is_ok(), Relaxed);
         // Redis may have been down at the start, or the first map may have come by a reload.
         let fault = shared.backend_fault();
@@ -184,13 +185,18 @@ async fn keep_house(shared: Arc<Shared>) {
             tracing::error!("commands on mapped keys are refused: {fault}");
         }
         known_fault = fault;
-        cache.database.close_idle(config.postgres.idle_timeout);
-        cache.standby().inspect(|standby| standby.close_idle(config.postgres.idle_timeout));
-        cache.control.close_idle(config.postgres.idle_timeout);
+        engine.backends.databases.primary.close_idle(config.postgres.idle_timeout);
+        engine
+            .backends
+            .databases
+            .standby
+            .as_ref()
+            .inspect(|standby| standby.close_idle(config.postgres.idle_timeout));
+        engine.backends.databases.control.close_idle(config.postgres.idle_timeout);
         if last_sweep.elapsed() > UNUSED_CONNECTION_LIFE {
             last_sweep = std::time::Instant::now();
             shared.connections.close_unused(UNUSED_CONNECTION_LIFE);
         }
-        tokio::time::sleep(cache.heartbeat_interval() * 2).await;
+        tokio::time::sleep(engine.backends.config.get().changes.heartbeat_interval() * 2).await;
     }
 }

@@ -98,8 +98,9 @@ impl Client {
             return Ok(replies.len());
         }
         if !run.writes.is_empty() {
-            let (cache, protocol) = (&self.shared.cache, self.login.protocol);
-            let replies = Box::pin(cache.write(context.schema.clone(), run.writes, protocol)).await;
+            let (engine, protocol) = (&self.shared.engine, self.login.protocol);
+            let replies =
+                Box::pin(engine.write(context.schema.clone(), run.writes, protocol)).await;
             self.fit_window(count, replies.len());
             self.wire.output.extend_from_slice(&replies);
             return Ok(count);
@@ -130,7 +131,7 @@ impl Client {
             if run.wanted.is_empty() {
                 return Vec::new();
             }
-            shared.cache.read(&run.wanted, &run.groups).await
+            shared.engine.read(&run.wanted, &run.groups, &self.misses).await
         };
         let read_plain = async {
             let Some(sent) = forwarded else { return Ok(ReadReplies::default()) };

@@ -13,7 +13,7 @@ use crate::postgres::publication;
 impl Server {
     /// Switches to the maps and certificates of `config`, unless any of them has a fault.
     pub async fn reload(&self, config: Config) -> anyhow::Result<()> {
-        let (cache, running) = (&self.shared.cache, &self.shared.config);
+        let (engine, running) = (&self.shared.engine, &self.shared.config);
         let candidate = Config {
             maps: config.maps.clone(),
             plain_keys: config.plain_keys.clone(),
@@ -28,19 +28,26 @@ impl Server {
         let dialer = Dialer::new(&config.redis)?;
         config.tls.as_ref().map(tls::server_config).transpose()?;
         // Certificates must be renewable while a server is down, perhaps for want of them.
-        let maps_differ = candidate.maps != cache.config().maps
-            || candidate.plain_keys != cache.config().plain_keys;
+        let maps_differ = candidate.maps != engine.backends.config.get().maps
+            || candidate.plain_keys != engine.backends.config.get().plain_keys;
         if maps_differ && !candidate.maps.is_empty() {
             self.admit_maps(&candidate).await?;
         }
-        cache.database.tls.reload()?;
-        cache.control.tls.reload()?;
-        cache.standby().map(|standby| standby.tls.reload()).transpose()?;
+        engine.backends.databases.primary.tls.reload()?;
+        engine.backends.databases.control.tls.reload()?;
+        engine
+            .backends
+            .databases
+            .standby
+            .as_ref()
+            .map(|standby| standby.tls.reload())
+            .transpose()?;
         self.listener.reload_tls(config.tls.as_ref())?;
-        cache.endpoint.set_dialer(dialer);
+        engine.backends.endpoint.set_dialer(dialer);
         if maps_differ {
             // Should this fail, the cache binds the new maps as soon as Postgres answers.
-            let _ = cache.replace_maps(&candidate).await;
+            engine.backends.config.replace_maps(&candidate);
+            let _ = engine.backends.schema.rebind().await;
         }
         if (Config { tls: config.tls.clone(), ..candidate }) != config {
             tracing::warn!("other settings have changed too, and take effect only after a restart");
@@ -49,7 +56,8 @@ impl Server {
     }
 
     async fn admit_maps(&self, candidate: &Config) -> anyhow::Result<()> {
-        let (cache, database) = (&self.shared.cache, &self.shared.cache.control);
+        let (engine, database) =
+            (&self.shared.engine, &self.shared.engine.backends.databases.control);
         let catalog = Catalog::read(database, candidate).await.context("Postgres")?;
         let schema = Arc::new(catalog.bind(database, candidate).await.context("Postgres")?);
         startup::refuse(schema.faults().map(str::to_owned).collect())?;
@@ -58,6 +66,6 @@ impl Server {
                 publication::rehearse(database, &schema, &candidate.postgres.publication);
             rehearsal.await.context("Postgres")?.map_err(anyhow::Error::msg)?;
         }
-        Ok(startup::refuse(startup::claim_keys(cache, &schema).await.context("Redis")?)?)
+        Ok(startup::refuse(startup::claim_keys(engine, &schema).await.context("Redis")?)?)
     }
 }

@@ -5,13 +5,15 @@ use std::sync::Arc;
 
 use super::mapped::{Context, Fast};
 use super::requests::Requests;
-use crate::cache::aside::AsideCommand;
-use crate::cache::scripts::MAX_KEYS;
-use crate::cache::{Failure, Read, Wanted, unix_millis};
+use crate::copies::local_reads::{Read, Wanted};
+use crate::engine::aside::AsideCommand;
+use crate::failure::Failure;
 use crate::mapping::ops::{Keys, Op, Value};
 use crate::mapping::unit::{Step, Unit};
 use crate::redis::commands::{CommandInfo, Role};
 use crate::resp::{Args, ReplyScanner, Writer};
+use crate::store::scripts::MAX_KEYS;
+use crate::trust::unix_millis;
 
 /// Replies can turn large without warning, so this bounds what one client's reads can hold at once.
 const MAX_READS: usize = 128;
@@ -227,7 +229,7 @@ impl<'a> Run<'a> {
             _ => None,
         });
         if let Some(failure) = failure {
-            return out.error(&failure.0);
+            return out.error(&failure.line());
         }
         out.array(reads.len());
         reads.for_each(|nth| self.answer_read(nth, found, out));
@@ -238,7 +240,7 @@ impl<'a> Run<'a> {
         let Part::Read(op, keys) = &self.parts[nth] else { return };
         let (args, found) = (self.requests.args(self.first + nth), &found[keys.clone()]);
         match failure_in(found) {
-            Some(failure) => out.error(&failure.0),
+            Some(failure) => out.error(&failure.line()),
             None => _ = op.run(args, &Found(found), out).inspect_err(|error| out.error(error)),
         }
     }

@@ -8,7 +8,8 @@ use super::mapped::Context;
 use crate::redis::commands::{CommandInfo, Role};
 use crate::redis::rules::Rules;
 use crate::redis::{Login, RedisError};
-use crate::resp::{self, Args, Frame, Protocol, Writer, parse_integer};
+use crate::resp;
+use crate::resp::{Args, Frame, Protocol, Writer, parse_integer};
 
 const MAX_GREETINGS: usize = 4;
 
@@ -27,7 +28,7 @@ impl Client {
         let stand_in = is_mode.then(|| resp::command(&["CLIENT", "REPLY", "ON"]));
         let config = &self.shared.config.redis;
         let known_down =
-            !context.schema.routes.is_empty() && self.shared.cache.trust.links().is_err();
+            !context.schema.routes.is_empty() && self.shared.engine.backends.trust.links().is_err();
         let patience = if known_down { config.timeout } else { config.command_timeout };
         let in_use = self.own.as_ref().is_some_and(|own| own.in_use);
         let ask = self.ask_own(stand_in.as_deref().unwrap_or(args.bytes()));
@@ -64,7 +65,7 @@ impl Client {
             return Ok(());
         }
         let login = Login { database: 0, ..self.login.clone() };
-        self.shared.cache.endpoint.connect(&login).await.map(drop).map_err(|_| Hangup)
+        self.shared.engine.backends.endpoint.connect(&login).await.map(drop).map_err(|_| Hangup)
     }
 
     /// Mirrors what a command did to the client's own connection.
@@ -121,7 +122,7 @@ impl Client {
 
     /// Noted before Redis hears of it, so that no write slips onto a shared connection.
     pub(super) fn note_pause(&self, context: &Context, info: &CommandInfo, args: Args) {
-        let pause = &self.shared.cache.endpoint.pause;
+        let pause = &self.shared.engine.backends.endpoint.pause;
         let length_ms = args.get(2).and_then(parse_integer).and_then(|ms| u64::try_from(ms).ok());
         match (info.name.as_str(), length_ms) {
             _ if context.authorise(info, args).is_err() => {}
@@ -172,7 +173,7 @@ impl Client {
             Role::Auth | Role::ClientInfoSetter => out.ok(),
             Role::Select
                 if args.get(1).and_then(parse_integer)
-                    == Some(self.shared.cache.endpoint.own_login.database.into()) =>
+                    == Some(self.shared.engine.backends.endpoint.own_login.database.into()) =>
             {
                 out.ok()
             }

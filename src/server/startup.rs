@@ -7,22 +7,23 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::{Shared, status};
-use crate::cache::behind::landed;
-use crate::cache::links::Links;
-use crate::cache::{Cache, ownership};
 use crate::config::{ConfigError, Source};
+use crate::engine::Engine;
+use crate::engine::write_behind::landed;
 use crate::follower::prepare_to_follow;
 use crate::mapping::schema::Schema;
 use crate::postgres::{DbError, ErrorKind};
 use crate::redis::RedisError;
+use crate::trust::links::Links;
+use crate::trust::ownership;
 
 /// How long the port stays closed for the cache's sake. Reads are right without it.
 const TRUST_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Returns whether both servers could be reached.
 pub async fn check(shared: &Shared) -> Result<bool, ConfigError> {
-    let cache = &shared.cache;
-    let (redis, postgres) = tokio::join!(shared.rules.refresh(true), check_postgres(cache));
+    let engine = &shared.engine;
+    let (redis, postgres) = tokio::join!(shared.rules.refresh(true), check_postgres(engine));
     let postgres_is_up = match postgres {
         Ok(faults) => refuse(faults).map(|()| true)?,
         Err(error) if error.is_refused_login() || error.kind == ErrorKind::Rejected => {
@@ -37,7 +38,7 @@ pub async fn check(shared: &Shared) -> Result<bool, ConfigError> {
     };
     match async {
         redis?;
-        claim_keys(cache, &cache.schema()).await
+        claim_keys(engine, &engine.backends.schema.current()).await
     }
     .await
     {
@@ -59,37 +60,45 @@ pub fn refuse(faults: Vec<String>) -> Result<(), ConfigError> {
     if faults.is_empty() { Ok(()) } else { Err(ConfigError::new(faults.join("\n"))) }
 }
 
-async fn check_postgres(cache: &Cache) -> Result<Vec<String>, DbError> {
-    if cache.config().maps.is_empty() {
+async fn check_postgres(engine: &Engine) -> Result<Vec<String>, DbError> {
+    if engine.backends.config.get().maps.is_empty() {
         return Ok(Vec::new());
     }
-    let mut faults: Vec<_> = cache.rebind().await?.faults().map(str::to_owned).collect();
-    if faults.is_empty() && cache.writes_behind() {
-        let publication = cache.config().postgres.publication.clone();
-        faults.extend(landed::prepare(&cache.control, &publication).await?);
+    let mut faults: Vec<_> =
+        engine.backends.schema.rebind().await?.faults().map(str::to_owned).collect();
+    if faults.is_empty() && engine.backends.config.get().queues_writes() {
+        let publication = engine.backends.config.get().postgres.publication.clone();
+        faults.extend(landed::prepare(&engine.backends.databases.control, &publication).await?);
     }
-    if !faults.is_empty() || cache.config().changes.source == Source::ProxyOnly {
+    if !faults.is_empty() || engine.backends.config.get().changes.source == Source::ProxyOnly {
         return Ok(faults);
     }
-    prepare_to_follow(cache).await
+    prepare_to_follow(&engine.backends).await
 }
 
 /// Returns a message for each pattern that matches keys of someone else's.
-pub async fn claim_keys(cache: &Cache, schema: &Arc<Schema>) -> Result<Vec<String>, RedisError> {
+pub async fn claim_keys(engine: &Engine, schema: &Arc<Schema>) -> Result<Vec<String>, RedisError> {
     if schema.routes.is_empty() {
         // With no maps, the proxy's user need not be allowed to.
-        let _ = ownership::read_claims(cache).await;
+        let _ = ownership::read_claims(&engine.backends.ownership).await;
         return Ok(Vec::new());
     }
-    let links = Links::open(&cache.endpoint, &cache.names, Duration::ZERO, None, |_| {}).await?;
-    if let Some(fault) = crate::cache::behind::fault(&links, schema).await? {
+    let links = Links::open(
+        &engine.backends.endpoint,
+        &engine.backends.names,
+        Duration::ZERO,
+        None,
+        |_| {},
+    )
+    .await?;
+    if let Some(fault) = crate::engine::write_behind::fault(&links, schema).await? {
         return Ok(vec![format!("redis.url: {fault}")]);
     }
-    let found = cache.foreign_keys(&links.shards, schema).await?;
+    let found = engine.backends.ownership.foreign_keys(&links.shards, schema).await?;
     // All or none, since other proxies would heed the claims of maps that are never used.
     if found.is_empty() {
         let maps: Vec<_> = schema.maps().collect();
-        cache.ownership.take(&links.shards, &cache.names, &maps).await?;
+        engine.backends.ownership.take(&links.shards, &maps).await?;
     }
     Ok(found.iter().map(ownership::complaint).collect())
 }
@@ -102,7 +111,8 @@ pub async fn wait_for_trust(shared: &Shared) {
         && Instant::now() < deadline
     {
         if doubt.kind == "follower_behind" && !std::mem::replace(&mut asked, true) {
-            let _ = tokio::time::timeout_at(deadline, shared.cache.wait_for_changes()).await;
+            let _ = tokio::time::timeout_at(deadline, shared.engine.heartbeats.wait_for_changes())
+                .await;
         }
         sleep(Duration::from_millis(2)).await;
     }

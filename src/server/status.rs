@@ -8,32 +8,32 @@ use std::time::Duration;
 use metrics::{counter, gauge, histogram};
 
 use super::Shared;
-use crate::cache::trust::Distrust;
 use crate::config::Source;
 use crate::mapping::schema::Route;
+use crate::trust::Distrust;
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(100);
 
 fn distrust(shared: &Shared, route: &Route) -> Option<Distrust> {
     match &route.map {
-        Ok(map) => shared.cache.trust.distrust(map),
+        Ok(map) => shared.engine.backends.trust.distrust(map),
         Err(fault) => Some(Distrust { kind: "unusable_map", explanation: fault.clone() }),
     }
 }
 
 pub fn first_distrust(shared: &Shared) -> Option<Distrust> {
-    shared.cache.schema().routes.iter().find_map(|route| distrust(shared, route))
+    shared.engine.backends.schema.current().routes.iter().find_map(|route| distrust(shared, route))
 }
 
 fn redis_is_up(shared: &Shared) -> bool {
-    match shared.cache.config().maps.is_empty() {
+    match shared.engine.backends.config.get().maps.is_empty() {
         true => shared.redis_answers.load(Relaxed),
-        false => shared.cache.trust.links().is_ok(),
+        false => shared.engine.backends.trust.links().is_ok(),
     }
 }
 
 pub fn info(shared: &Shared) -> String {
-    let (cache, mut text) = (&shared.cache, String::from("# Throughline\r\n"));
+    let (engine, mut text) = (&shared.engine, String::from("# Throughline\r\n"));
     let mut line = |name: &str, value: &dyn Display| _ = write!(text, "{name}:{value}\r\n");
     let yes_no = |yes| if yes { "yes" } else { "no" };
     let doubt = first_distrust(shared);
@@ -46,18 +46,18 @@ pub fn info(shared: &Shared) -> String {
     if let Some(doubt) = doubt {
         line("reason", &doubt.explanation.split_whitespace().collect::<Vec<_>>().join(" "));
     }
-    line("epoch", &cache.trust.epoch_id().unwrap_or_default());
-    if let Some(lag) = cache.trust.lag() {
+    line("epoch", &engine.backends.trust.epoch_id().unwrap_or_default());
+    if let Some(lag) = engine.backends.trust.lag() {
         line("heartbeat_age_ms", &lag.as_millis());
     }
-    line("local_cache_bytes", &cache.trust.local_bytes());
-    if cache.writes_behind() {
-        let backlog = cache.backlog();
+    line("local_cache_bytes", &engine.backends.trust.local_bytes());
+    if engine.backends.config.get().queues_writes() {
+        let backlog = engine.write_behind.backlog();
         line("backlog", &backlog.pending);
         line("backlog_age_ms", &backlog.age.as_millis());
         line("rejected_writes", &backlog.rejected);
     }
-    for (nth, route) in cache.schema().routes.iter().enumerate() {
+    for (nth, route) in engine.backends.schema.current().routes.iter().enumerate() {
         let stats = crate::mapping::stats::Stats::of(&route.config.key);
         let summary = format!(
             "key={},trusted={},local_hits={},redis_hits={},loads={},bypasses={},refused_stores={},writes={}",
@@ -100,9 +100,9 @@ pub async fn report(shared: Arc<Shared>) {
 }
 
 fn set_gauges(shared: &Shared) {
-    let (cache, flag) = (&shared.cache, |on: bool| f64::from(u8::from(on)));
+    let (engine, flag) = (&shared.engine, |on: bool| f64::from(u8::from(on)));
     let mut kinds = Vec::new();
-    for route in &cache.schema().routes {
+    for route in &engine.backends.schema.current().routes {
         let doubt = distrust(shared, route);
         gauge!("throughline_map_trusted", "map" => route.config.key.clone())
             .set(flag(doubt.is_none()));
@@ -112,11 +112,14 @@ fn set_gauges(shared: &Shared) {
         gauge!("throughline_untrusted", "reason" => kind).set(flag(kinds.contains(&kind)));
     }
     gauge!("throughline_follower_leader").set(flag(shared.follower.is_leading()));
-    gauge!("throughline_follower_lag_seconds").set(cache.trust.lag().unwrap_or_default());
+    gauge!("throughline_follower_lag_seconds").set(engine.backends.trust.lag().unwrap_or_default());
     gauge!("throughline_redis_up").set(flag(redis_is_up(shared)));
     gauge!("throughline_clients").set(shared.clients.load(Relaxed) as f64);
-    gauge!("throughline_local_cache_bytes").set(cache.trust.local_bytes() as f64);
-    let (data, control) = (cache.database.connections(), cache.control.connections());
+    gauge!("throughline_local_cache_bytes").set(engine.backends.trust.local_bytes() as f64);
+    let (data, control) = (
+        engine.backends.databases.primary.connections(),
+        engine.backends.databases.control.connections(),
+    );
     gauge!("throughline_postgres_connections", "state" => "idle").set((data.0 + control.0) as f64);
     gauge!("throughline_postgres_connections", "state" => "busy").set((data.1 + control.1) as f64);
 }

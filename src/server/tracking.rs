@@ -2,7 +2,7 @@
 
 use super::client::{Client, Hangup};
 use super::own::Expect;
-use crate::cache::aside::AsideCommand;
+use crate::engine::aside::AsideCommand;
 use crate::mapping::map::Key;
 use crate::mapping::unit::{Reach, Unit};
 use crate::redis::commands::Role;
@@ -14,10 +14,10 @@ impl Client {
             unit.steps.iter().filter(|step| self.tracking && step.reach() == Reach::Nothing);
         let reads: Vec<_> = reads.collect();
         let Some((last, earlier)) = reads.split_last() else { return Ok(()) };
-        let cache = self.shared.cache.clone();
+        let engine = self.shared.engine.clone();
         // A fill after this point would invalidate the very read that caused it.
         let rows: Vec<_> = reads.iter().flat_map(|step| &step.keys).map(Into::into).collect();
-        cache.read(&rows, &[]).await;
+        engine.read(&rows, &[], &self.misses).await;
         // All in one write, so that no invalidation comes between them and overtakes the reply.
         if let Some(own) = &mut self.own {
             let caching = self.caching.as_deref();
@@ -31,7 +31,7 @@ impl Client {
         for step in reads {
             let args = step.command.args();
             for (key, position) in step.keys.iter().zip(step.op.key_positions(args.len())) {
-                cache.track(key, &args[position]);
+                engine.tracking.track(key, &args[position]);
             }
         }
         Ok(())
@@ -50,7 +50,8 @@ impl Client {
             if let Ok(map) = &key.route.map {
                 let spelling = &read.as_sent()[key.position];
                 self.shared
-                    .cache
+                    .engine
+                    .tracking
                     .track(&Key { map: map.clone(), name: key.name.clone() }, spelling);
             }
         }

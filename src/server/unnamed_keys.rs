@@ -1,7 +1,6 @@
 //! Commands that reach keys without naming them, and so would pass a map by.
 
 use super::mapped::Context;
-use crate::config::Mode;
 use crate::mapping::schema::{Route, Schema};
 use crate::redis::commands::{CommandInfo, Role, sort_patterns};
 use crate::redis::{Endpoint, Link, Login, RedisError};
@@ -60,7 +59,7 @@ fn row_map_in_reach<'a>(schema: &'a Schema, pattern: &[u8]) -> Option<&'a Route>
     let (start, end) = (&pattern[..star], &pattern[star + 1..]);
     let arrow = memchr::memmem::find(end, b"->").filter(|at| at + 2 < end.len());
     let end = &end[..arrow.unwrap_or(end.len())];
-    let holds_rows = |route: &Route| route.config.mode != Mode::Aside;
+    let holds_rows = |route: &Route| route.config.mode.loads_rows();
     let leads_to_row = |element: &[u8]| {
         schema.route(&[start, element, end].concat()).is_some_and(|(route, _)| holds_rows(route))
     };

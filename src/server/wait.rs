@@ -6,11 +6,16 @@ use super::mapped::Context;
 use super::own::{Expect, Own};
 use crate::redis::Login;
 use crate::redis::commands::CommandInfo;
-use crate::resp::{self, Args};
+use crate::resp;
+use crate::resp::Args;
 
 impl Client {
     fn marker(&self) -> Vec<u8> {
-        resp::command(&["PUBLISH", &format!("{}wait", self.shared.cache.names.prefix), ""])
+        resp::command(&[
+            "PUBLISH",
+            &format!("{}wait", self.shared.engine.backends.names.prefix),
+            "",
+        ])
     }
 
     /// Returns false if the client's user may not publish.
@@ -27,7 +32,7 @@ impl Client {
         info: &CommandInfo,
         args: Args<'_>,
     ) -> Result<(), Hangup> {
-        let endpoint = &self.shared.cache.endpoint;
+        let endpoint = &self.shared.engine.backends.endpoint;
         let login = Login { protocol: self.login.protocol, ..endpoint.own_login.clone() };
         let connection = match context.authorise(info, args) {
             Ok(()) => endpoint.connect(&login).await.map_err(|error| format!("ERR Redis: {error}")),

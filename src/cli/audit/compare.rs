@@ -1,20 +1,19 @@
 //! Looks at a key in Redis and then in Postgres, and tells a mismatch from a write in flight.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
 
 use anyhow::Context;
 use bytes::Bytes;
 use futures_util::future::try_join_all;
 
-use crate::cache::behind::queue;
-use crate::cache::scripts::EVICT;
-use crate::cache::shards::{Shard, Shards};
-use crate::cache::{Cache, Loaded};
+use crate::backends::Backends;
+use crate::copies::scripts::EVICT;
 use crate::mapping::map::Key;
 use crate::mapping::ops::Value;
 use crate::redis::RedisError;
 use crate::resp::Frame;
+use crate::rows::loader::{Loaded, Loader};
+use crate::store::shards::{Shard, Shards};
 
 #[derive(PartialEq, Eq)]
 enum Content {
@@ -63,20 +62,26 @@ impl Observation {
         let same_copy = self.copy == earlier.copy && self.deadline_ms == earlier.deadline_ms;
         let same_row = self.version != 0 && self.version == earlier.version;
         // Queued writes that Postgres rejects or that cancel out leave the row as it was.
-        same_copy || (same_row && !self.key.map.writes_behind())
+        same_copy || (same_row && !self.key.map.queues_writes())
     }
 }
 
 pub struct Auditor {
-    pub cache: Arc<Cache>,
+    pub backends: Backends,
+    loader: Loader,
     pub shards: Shards,
 }
 
 impl Auditor {
-    pub async fn connect(cache: Arc<Cache>) -> anyhow::Result<Self> {
-        cache.rebind().await.context("Postgres")?;
-        let shards = Shards::open(&cache.endpoint, &cache.names, cache.endpoint.timeout, None);
-        Ok(Self { shards: shards.await.context("Redis")?, cache })
+    pub async fn connect(backends: Backends) -> anyhow::Result<Self> {
+        backends.schema.rebind().await.context("Postgres")?;
+        let shards =
+            Shards::open(&backends.endpoint, &backends.names, backends.endpoint.timeout, None);
+        Ok(Self {
+            loader: Loader::new(backends.databases.primary.clone(), None),
+            shards: shards.await.context("Redis")?,
+            backends,
+        })
     }
 
     /// Leaves out the keys that are no longer cached.
@@ -88,7 +93,7 @@ impl Auditor {
         // Between the two: a write that the copy shows and that has left the queue is in the row.
         let pending =
             try_join_all(keys.iter().map(|key| self.is_pending(key))).await.context("Redis")?;
-        let rows = self.cache.load_committed(keys.to_vec()).await.context("Postgres")?;
+        let rows = self.loader.load(keys.to_vec()).await.context("Postgres")?;
         let observation = |(((key, copy), is_pending), row): (((&Key, Option<_>), _), Loaded)| {
             let (copy, deadline_ms) = copy?;
             Some(Observation {
@@ -127,11 +132,11 @@ impl Auditor {
     }
 
     async fn is_pending(&self, key: &Key) -> Result<bool, RedisError> {
-        if !key.map.writes_behind() {
+        if !key.map.queues_writes() {
             return Ok(false);
         }
         let Shard { link, names, .. } = self.shards.home();
-        let [_, pending, ..] = queue::keys(names);
+        let [_, pending, ..] = names.queue_keys();
         Ok(link.call(&[b"HEXISTS", pending.as_bytes(), &key.name]).await?.integer() == Some(1))
     }
 

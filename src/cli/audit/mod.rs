@@ -13,14 +13,14 @@ use tokio::time::{Instant, sleep_until};
 use self::compare::{Auditor, Observation};
 use self::findings::Findings;
 use super::ConfigFile;
-use crate::cache::Cache;
-use crate::cache::key_scan::KeyScan;
-use crate::cache::record::Record;
-use crate::cache::shards::Shard;
+use crate::backends::Backends;
 use crate::config::{Config, ConfigError, Mode};
 use crate::mapping::map::Map;
 use crate::mapping::schema::Schema;
 use crate::resp::Frame;
+use crate::store::key_scan::KeyScan;
+use crate::store::shards::Shard;
+use crate::trust::record::Record;
 
 /// Keys in one SELECT and one burst of Redis calls.
 const MAX_BATCH: usize = 200;
@@ -72,8 +72,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 async fn audit(config: Config, args: &Args) -> anyhow::Result<Findings> {
-    let auditor = Auditor::connect(Cache::new(config, false)?).await?;
-    let schema = auditor.cache.schema();
+    let auditor = Auditor::connect(Backends::new(config, false)?).await?;
+    let schema = auditor.backends.schema.current();
     if let Some(fault) = schema.faults().next() {
         anyhow::bail!("{fault}");
     }
@@ -192,7 +192,8 @@ impl Walk<'_> {
         if self.suspects.is_empty() {
             return Ok(());
         }
-        sleep_until(self.last_suspected + self.auditor.cache.config().changes.max_staleness).await;
+        sleep_until(self.last_suspected + self.auditor.backends.config.get().changes.max_staleness)
+            .await;
         for batch in
             std::mem::take(&mut self.suspects).chunks(MAX_BATCH.min(self.args.rate as usize))
         {

@@ -8,7 +8,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use super::{BAD_CONFIGURATION, ConfigFile};
-use crate::cache::Cache;
+use crate::backends::Backends;
 use crate::net::tls;
 
 #[derive(clap::Args)]
@@ -30,13 +30,13 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         report.expect("the listener's certificate and key", faults);
     }
     super::block_on(async {
-        let cache = Cache::new(config, false)?;
-        if let Err(error) = postgres::check(&cache, &mut report).await {
+        let backends = Backends::new(config, false)?;
+        if let Err(error) = postgres::check(&backends, &mut report).await {
             report.fault(format!(
                 "Postgres: {error}\nCheck `postgres.url`, and that the server is up."
             ));
         }
-        if let Err(error) = redis::check(&cache, &mut report).await {
+        if let Err(error) = redis::check(&backends, &mut report).await {
             report.fault(format!("Redis: {error}\n{}", redis::advice(&error)));
         }
         Ok(())

@@ -1,41 +1,41 @@
 //! The checks of Postgres, and of the maps against its tables.
 
 use super::Report;
-use crate::cache::Cache;
-use crate::cache::behind::landed;
+use crate::backends::Backends;
 use crate::config::Source;
+use crate::engine::write_behind::landed;
 use crate::follower::Opening;
 use crate::mapping::fit;
 use crate::mapping::schema::Schema;
-use crate::postgres::publication::Owner;
+use crate::postgres::publication::{self, Owner};
 use crate::postgres::statement::Statement;
-use crate::postgres::{Database, DbError, publication};
+use crate::postgres::{Database, DbError};
 
 /// One for the follower, and one for its heir while it hands over.
 const SLOTS_WANTED: i64 = 2;
 
-pub async fn check(cache: &Cache, report: &mut Report) -> Result<(), DbError> {
+pub async fn check(backends: &Backends, report: &mut Report) -> Result<(), DbError> {
     let sql = "SELECT current_setting('server_version'), current_user::text";
-    for server in cache.control.query(Statement::new(sql, Vec::new())).await? {
+    for server in backends.databases.control.query(Statement::new(sql, Vec::new())).await? {
         let text = |index| server.text(index).unwrap_or_default();
         report.ok(format!("Postgres {} accepts the role {}", text(0), text(1)));
     }
-    if let Some(standby) = cache.standby() {
+    if let Some(standby) = backends.databases.standby.as_ref() {
         check_standby(standby, report).await;
     }
-    let schema = cache.rebind().await?;
+    let schema = backends.schema.rebind().await?;
     check_maps(&schema, report);
-    if cache.writes_behind() {
-        let publication = cache.config().postgres.publication.clone();
-        let fault = landed::rehearse(&cache.control, &publication).await?;
+    if backends.config.get().queues_writes() {
+        let publication = backends.config.get().postgres.publication.clone();
+        let fault = landed::rehearse(&backends.databases.control, &publication).await?;
         report.expect("write-behind's own table exists, or the role may create it", fault);
     }
-    match cache.config().changes.source {
+    match backends.config.get().changes.source {
         _ if schema.routes.is_empty() => report.warn("there is no [[map]], so nothing is cached"),
         Source::ProxyOnly => report.warn(
             "source is \"proxy-only\": a change made in SQL can go unseen for a whole cache_ttl",
         ),
-        Source::Wal => check_following(cache, &schema, report).await?,
+        Source::Wal => check_following(backends, &schema, report).await?,
     }
     Ok(())
 }
@@ -77,11 +77,12 @@ fn check_maps(schema: &Schema, report: &mut Report) {
 }
 
 async fn check_following(
-    cache: &Cache,
+    backends: &Backends,
     schema: &Schema,
     report: &mut Report,
 ) -> Result<(), DbError> {
-    let (database, postgres) = (&cache.control, cache.config().postgres.clone());
+    let (database, postgres) =
+        (&backends.databases.control, backends.config.get().postgres.clone());
     let role = postgres.replication_role();
     let missing = publication::missing_prerequisites(database, role).await?;
     report.expect("wal_level and the role allow following the WAL", &missing);
@@ -101,13 +102,13 @@ async fn check_following(
         });
         report.expect("a replication connection opens", failure);
     }
-    check_slots(cache, report).await
+    check_slots(backends, report).await
 }
 
-async fn check_slots(cache: &Cache, report: &mut Report) -> Result<(), DbError> {
+async fn check_slots(backends: &Backends, report: &mut Report) -> Result<(), DbError> {
     let sql = "SELECT current_setting('max_replication_slots')::int8, count(*)
                FROM pg_replication_slots WHERE NOT (temporary AND slot_name ^@ 'throughline_')";
-    for slots in cache.control.query(Statement::new(sql, Vec::new())).await? {
+    for slots in backends.databases.control.query(Statement::new(sql, Vec::new())).await? {
         let (most, taken) = (slots.integer(0).unwrap_or(0), slots.integer(1).unwrap_or(0));
         let fix = format!(
             "Fix, then restart Postgres:\n    ALTER SYSTEM SET max_replication_slots = {};",

@@ -3,23 +3,23 @@
 use std::time::Duration;
 
 use super::Report;
-use crate::cache::Cache;
-use crate::cache::links::Links;
-use crate::cache::ownership;
-use crate::cache::record::Record;
+use crate::backends::Backends;
 use crate::redis::rules::RulesWatch;
 use crate::redis::{Link, RedisError};
+use crate::trust::links::Links;
+use crate::trust::ownership;
+use crate::trust::record::Record;
 
 /// Scripts with flags, which the cache depends on, arrived in this version.
 const OLDEST_MAJOR_VERSION: u32 = 7;
 
-pub async fn check(cache: &Cache, report: &mut Report) -> Result<(), RedisError> {
-    let link = cache.endpoint.own_link(cache.endpoint.timeout).await?;
+pub async fn check(backends: &Backends, report: &mut Report) -> Result<(), RedisError> {
+    let link = backends.endpoint.own_link(backends.endpoint.timeout).await?;
     let info = link.call(&["INFO"]).await?;
     if !check_server(info.text().unwrap_or_default(), report) {
         return Ok(());
     }
-    let rules = RulesWatch::new(cache.endpoint.clone());
+    let rules = RulesWatch::new(backends.endpoint.clone());
     rules.refresh(true).await?;
     if rules.current().as_ref().is_some_and(|rules| !rules.lists_users()) {
         report.warn(
@@ -27,23 +27,25 @@ pub async fn check(cache: &Cache, report: &mut Report) -> Result<(), RedisError>
              keys. If others must, grant the proxy's user +acl|list",
         );
     }
-    if cache.config().maps.is_empty() {
+    if backends.config.get().maps.is_empty() {
         return Ok(());
     }
     if let Some(fault) = rules.current().as_ref().and_then(|rules| rules.commands.fault()) {
         report.fault(format!("`redis.url`: {fault}"));
         return Ok(());
     }
-    let links = Links::open(&cache.endpoint, &cache.names, Duration::ZERO, None, |_| {}).await?;
+    let links =
+        Links::open(&backends.endpoint, &backends.names, Duration::ZERO, None, |_| {}).await?;
     Record::read(&links.shards).await?;
-    report.expect("the proxy's Redis user may keep the cache", denied_writes(cache, &link).await?);
-    let schema = cache.schema();
-    if cache.writes_behind() {
-        let fault = crate::cache::behind::fault(&links, &schema).await?;
+    report
+        .expect("the proxy's Redis user may keep the cache", denied_writes(backends, &link).await?);
+    let schema = backends.schema.current();
+    if backends.config.get().queues_writes() {
+        let fault = crate::engine::write_behind::fault(&links, &schema).await?;
         report.expect("Redis can keep the write-behind queue", &fault);
     }
     if schema.maps().next().is_some() {
-        let foreign = cache.foreign_keys(&links.shards, &schema).await?;
+        let foreign = backends.ownership.foreign_keys(&links.shards, &schema).await?;
         report
             .expect("no map matches someone else's keys", foreign.iter().map(ownership::complaint));
     }
@@ -88,7 +90,7 @@ fn check_server(info: &str, report: &mut Report) -> bool {
         )),
         (_, policy) if policy.starts_with("allkeys") => report.warn(format!(
             "maxmemory-policy is {policy}, so Redis may evict the proxy's own records. That empties \
-             the cache, and a write under way is then bounded only by max_staleness. {fix}"
+             the backends, and a write under way is then bounded only by max_staleness. {fix}"
         )),
         (_, policy) => report.ok(format!("maxmemory-policy {policy} spares the proxy's own records")),
     }
@@ -96,8 +98,8 @@ fn check_server(info: &str, report: &mut Report) -> bool {
 }
 
 /// Asks Redis about the writes that the scripts make, where it lets this user ask.
-async fn denied_writes(cache: &Cache, link: &Link) -> Result<Vec<String>, RedisError> {
-    let (names, config) = (&cache.names, cache.config().clone());
+async fn denied_writes(backends: &Backends, link: &Link) -> Result<Vec<String>, RedisError> {
+    let (names, config) = (&backends.names, backends.config.get().clone());
     let user = config.redis.url.username.as_deref().unwrap_or("default");
     let mut commands = vec![
         vec!["HSET", &names.guards, "field", "value"],

@@ -6,8 +6,9 @@ use std::time::Instant;
 use bytes::Bytes;
 
 use super::connection::session;
-use crate::cache::aside::{AsideCommand, Runner};
-use crate::resp::{self, Args, Frame};
+use crate::engine::aside::AsideCommand;
+use crate::resp;
+use crate::resp::{Args, Frame};
 use crate::server::client::{Client, Hangup};
 use crate::server::mapped::Context;
 use crate::server::own::{Expect, Handling};
@@ -26,10 +27,10 @@ impl Client {
         }
         // The others only take. Redis wakes them after a transaction, so they find only what was kept.
         let shared = self.shared.clone();
-        let runner = Runner { cache: &shared.cache, session: session(self, context, &[]) };
+        let runner = shared.engine.aside.runner(&self.misses, session(self, context, &[]));
         match runner.check_before_blocking(&command).await {
             Ok(()) => return self.run_plain(context, command.info, command.args()).await,
-            Err(failure) => self.reply(|writer| writer.error(&failure.0)),
+            Err(failure) => self.reply(|writer| writer.error(&failure.line())),
         }
         Ok(())
     }
@@ -52,7 +53,7 @@ impl Client {
             match self.ask_own_as(&wait, Expect::Reply(handling)).await? {
                 Ok(reply) if reply.starts_with(b"$") && Frame::parse(&reply) != Ok(Frame::Nil) => {}
                 Ok(timed_out) => return Ok(timed_out),
-                Err(error) => return Ok(crate::cache::Failure::new(error.unsent()).encode()),
+                Err(error) => return Ok(crate::failure::Failure::unsent(error).encode()),
             }
         }
     }

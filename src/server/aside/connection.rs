@@ -8,11 +8,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::cache::Failure;
-use crate::cache::aside::{AsideCommand, Carrier, Encoded, Session};
+use crate::engine::aside::{AsideCommand, Carrier, Encoded, Session};
+use crate::failure::Failure;
 use crate::redis::commands::{CommandInfo, Role};
 use crate::redis::{Link, Login, RedisError, SharedConnections};
-use crate::resp::{self, elements};
+use crate::resp;
+use crate::resp::elements;
 use crate::server::client::{Client, Hangup};
 use crate::server::mapped::{Context, MAX_SHARED_COMMAND};
 use crate::server::own::Expect;
@@ -54,7 +55,7 @@ impl Connection {
             .map_err(Some);
         }
         let link =
-            link.map_err(|error| Failure::new(error.map(|e| e.unsent()).unwrap_or_default()))?;
+            link.map_err(|error| Failure::coded(error.map(|e| e.unsent()).unwrap_or_default()))?;
         let connection = Self { link, session };
         connection.try_logins().await?;
         Ok(connection)
@@ -81,7 +82,7 @@ impl Connection {
         let replies = self.link().send(commands.iter().map(Vec::as_slice)).await?;
         let reply = resp::decisive_reply(replies);
         let answers = elements(&reply).unwrap_or_else(|| vec![&reply]);
-        answers.into_iter().try_for_each(Failure::if_error)
+        answers.into_iter().try_for_each(Failure::check_reply)
     }
 }
 
@@ -112,7 +113,7 @@ impl<'a> DedicatedCarrier<'a> {
         let answer = self.client.ask_own(command).await;
         self.must_hang_up |= answer.is_err();
         let answer = answer.unwrap_or_else(|Hangup| Err(RedisError::unavailable("hanging up")));
-        answer.map_err(|error| Failure::new(error.lost()))
+        answer.map_err(|error| Failure::unanswered(error))
     }
 }
 
@@ -122,10 +123,10 @@ impl Carrier for DedicatedCarrier<'_> {
             (self.client.login.auth_command(), proxy_login(self.client).auth_command());
         if self.is_restricted {
             // Shows that there is a way back.
-            Failure::if_error(&self.ask(&as_client).await?)?;
+            Failure::check_reply(&self.ask(&as_client).await?)?;
         }
         let Some((exec, queued)) = sent.commands.split_last() else { return Ok(Bytes::new()) };
-        let own = self.client.open_own().await.map_err(|error| Failure::new(error.unsent()))?;
+        let own = self.client.open_own().await.map_err(|error| Failure::unsent(error))?;
         if self.is_restricted {
             own.send(&as_proxy, Expect::MUTED);
         }
@@ -133,7 +134,7 @@ impl Carrier for DedicatedCarrier<'_> {
         let reply = self.ask(exec).await;
         if self.is_restricted {
             let returned = self.ask(&as_client).await;
-            self.must_hang_up |= returned.and_then(|reply| Failure::if_error(&reply)).is_err();
+            self.must_hang_up |= returned.and_then(|reply| Failure::check_reply(&reply)).is_err();
         }
         reply
     }
@@ -167,5 +168,5 @@ fn keys_say_all(info: &CommandInfo) -> bool {
 
 fn proxy_login(client: &Client) -> Login {
     let Login { database, protocol, .. } = client.login;
-    Login { database, protocol, ..client.shared.cache.endpoint.own_login.clone() }
+    Login { database, protocol, ..client.shared.engine.backends.endpoint.own_login.clone() }
 }

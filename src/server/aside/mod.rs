@@ -10,8 +10,8 @@ use futures_util::future::join_all;
 use self::connection::{Connection, DedicatedCarrier};
 use super::client::{Client, Hangup};
 use super::mapped::Context;
-use crate::cache::Failure;
-use crate::cache::aside::{AsideCommand, Runner};
+use crate::engine::aside::AsideCommand;
+use crate::failure::Failure;
 
 impl Client {
     /// Runs one command of any kind.
@@ -39,8 +39,11 @@ impl Client {
         if !commands.iter().all(|command| context.renews_from_memory(command.info)) {
             return self.send_aside(context, commands).await;
         }
-        let (cache, protocol) = (&self.shared.cache, self.login.protocol);
-        let reading: Vec<_> = commands.iter().map(|getex| cache.getex(getex, protocol)).collect();
+        let (engine, protocol) = (&self.shared.engine, self.login.protocol);
+        let reading: Vec<_> = commands
+            .iter()
+            .map(|getex| engine.aside.getex(&self.misses, getex, protocol))
+            .collect();
         let mut replies = Vec::new();
         for (getex, reply) in commands.chunks(1).zip(join_all(reading).await) {
             match reply {
@@ -52,15 +55,15 @@ impl Client {
     }
 
     async fn send_aside(&mut self, context: &Context, commands: &[AsideCommand<'_>]) -> Vec<Bytes> {
-        let shared = self.shared.clone();
+        let (shared, misses) = (self.shared.clone(), self.misses.clone());
         // The nodes of a Cluster would take them in another order.
-        let on_cluster = shared.cache.endpoint.cluster.is_some();
+        let on_cluster = shared.engine.backends.endpoint.cluster.is_some();
         let commands = if on_cluster { &commands[..1] } else { commands };
         let connection = match Connection::choose(self, context, commands).await {
             Ok(connection) => connection,
             Err(failure) => return vec![failure.encode()],
         };
-        let runner = Runner { cache: &shared.cache, session: connection.session.clone() };
+        let runner = shared.engine.aside.runner(&misses, connection.session.clone());
         let replies = match on_cluster {
             true => {
                 vec![slots::run_command(&runner, connection.link(), context, &commands[0]).await]
@@ -79,12 +82,12 @@ impl Client {
         ends_in: u32,
         is_watching: bool,
     ) -> Result<Result<Option<Vec<Bytes>>, Failure>, Hangup> {
-        let shared = self.shared.clone();
+        let (shared, misses) = (self.shared.clone(), self.misses.clone());
         let has_state = is_watching || self.tracking;
         if has_state || !commands.iter().all(|command| connection::is_stateless(command.info)) {
             let mut session = connection::session(self, context, commands);
             session.ends_in = ends_in;
-            let runner = Runner { cache: &shared.cache, session };
+            let runner = shared.engine.aside.runner(&misses, session);
             let mut carrier = DedicatedCarrier::new(self, context);
             let replies = runner.run_transaction(&mut carrier, commands).await;
             return carrier.finish().map(|()| replies);
@@ -93,8 +96,8 @@ impl Client {
             Ok(connection) => connection,
             Err(failure) => return Ok(Err(failure)),
         };
-        let runner = Runner { cache: &shared.cache, session: connection.session.clone() };
-        let replies = match shared.cache.endpoint.cluster {
+        let runner = shared.engine.aside.runner(&misses, connection.session.clone());
+        let replies = match shared.engine.backends.endpoint.cluster {
             Some(_) => slots::run_transaction(&runner, connection.link(), context, commands).await,
             None => runner.run_transaction(&mut connection.link(), commands).await,
         };

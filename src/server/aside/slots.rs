@@ -6,8 +6,8 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use indexmap::IndexMap;
 
-use crate::cache::Failure;
-use crate::cache::aside::{AsideCommand, Runner};
+use crate::engine::aside::{AsideCommand, Runner};
+use crate::failure::Failure;
 use crate::redis::Link;
 use crate::redis::cluster::{CROSS_SLOT, Merge, Route};
 use crate::server::mapped::Context;
@@ -53,7 +53,7 @@ pub async fn run_transaction(
     let pieces = || all.iter().flat_map(|(pieces, _)| pieces);
     let plain_slot = pieces().find(|(_, piece)| piece.has_plain_keys).map(|(slot, _)| *slot);
     if pieces().any(|(slot, piece)| piece.has_plain_keys && Some(*slot) != plain_slot) {
-        return Err(Failure::new(CROSS_SLOT.into()));
+        return Err(Failure::coded(CROSS_SLOT));
     }
     let main_slot = plain_slot.flatten().or_else(|| pieces().find_map(|(slot, _)| *slot));
     for (pieces, merge) in all {

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::{Multi, Queued, Watches};
-use crate::cache::Failure;
+use crate::failure::Failure;
 use crate::mapping::unit::Unit;
 use crate::resp::{Args, Writer, elements};
 use crate::server::client::{Client, Hangup};
@@ -98,7 +98,7 @@ impl Client {
             Ok(commands) => {
                 self.exec_aside(context, &commands, multi.database, is_watching).await?
             }
-            Err(denial) => Err(Failure::new(denial)),
+            Err(denial) => Err(Failure::coded(denial)),
         };
         let mut reply = Vec::new();
         let mut out = Writer::new(&mut reply, self.login.protocol);
@@ -109,7 +109,7 @@ impl Client {
             }
             Ok(None) => out.nil_array(),
             Err(failure) => {
-                out.error(&failure.0);
+                out.error(&failure.line());
                 // It may have failed before Redis got the EXEC that ends the watches.
                 self.watches.on_redis = is_watching;
                 self.abandon(false);
@@ -133,7 +133,7 @@ impl Client {
     async fn run_unit(&self, context: &Context, unit: Option<Unit>) -> Vec<u8> {
         match unit.filter(|unit| unit.keys().next().is_some()) {
             Some(unit) => {
-                self.shared.cache.execute(context.schema.clone(), unit, self.login.protocol).await
+                self.shared.engine.execute(context.schema.clone(), unit, self.login.protocol).await
             }
             None => b"*0\r\n".to_vec(),
         }

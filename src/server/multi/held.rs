@@ -1,8 +1,7 @@
 //! The commands of a transaction that are Redis's to run, kept in case one names an `aside` key.
 //! They must then all be sent together, after the checks of those keys.
 
-use crate::cache::aside::AsideCommand;
-use crate::config::Mode;
+use crate::engine::aside::AsideCommand;
 use crate::mapping::schema::Schema;
 use crate::redis::commands::CommandInfo;
 use crate::resp::{Args, Command};
@@ -18,7 +17,7 @@ pub struct Held {
 
 impl Held {
     pub fn new(schema: &Schema) -> Self {
-        let is_needed = schema.routes.iter().any(|route| route.config.mode == Mode::Aside);
+        let is_needed = schema.routes.iter().any(|route| !route.config.mode.loads_rows());
         Self { commands: Vec::new(), is_complete: is_needed, has_aside_keys: false }
     }
 

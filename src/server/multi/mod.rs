@@ -18,7 +18,8 @@ use crate::mapping::schema::Schema;
 use crate::mapping::unit::{Reach, Step};
 use crate::redis::commands::{CommandInfo, Role};
 use crate::redis::{Login, RedisError};
-use crate::resp::{self, Args, Command, Writer, parse_integer};
+use crate::resp;
+use crate::resp::{Args, Command, Writer, parse_integer};
 
 /// What a queued command costs beyond its bytes.
 const QUEUED_OVERHEAD: usize = 200;
@@ -72,7 +73,7 @@ fn muted() -> Expect {
 impl Client {
     pub(super) fn database_in_effect_is_mapped(&self) -> bool {
         let database = self.multi.as_ref().map_or(self.login.database, |multi| multi.database);
-        database == self.shared.cache.endpoint.own_login.database
+        database == self.shared.engine.backends.endpoint.own_login.database
     }
 
     pub(super) async fn run_transaction_command(
@@ -204,7 +205,8 @@ impl Client {
     /// Whether a queued SELECT will succeed. Redis says so only at EXEC, which is too late for the
     /// commands after it.
     async fn has_database(&self, database: u32) -> Result<bool, RedisError> {
-        let (endpoint, highest) = (&self.shared.cache.endpoint, &self.shared.highest_database);
+        let (endpoint, highest) =
+            (&self.shared.engine.backends.endpoint, &self.shared.highest_database);
         if database > highest.load(Relaxed) {
             match endpoint.connect(&Login { database, ..self.login.clone() }).await {
                 Err(error) if error.has_code(&["ERR"]) => return Ok(false),

@@ -4,7 +4,6 @@ use std::borrow::Cow;
 
 use bytes::Bytes;
 
-use crate::cache::watches;
 use crate::mapping::unit::Watch;
 use crate::redis::commands::CommandInfo;
 use crate::resp::{Args, Command};
@@ -52,13 +51,13 @@ impl Client {
                 return self.conclude(|writer| writer.error("ERR too many watched keys"));
             }
             self.drain_own().await?;
-            let loaded = watches::start(&self.shared.cache, &keys).await;
+            let loaded = self.shared.engine.watch(&keys).await;
             let watch = |nth: usize| loaded.as_ref().ok().map(|watches| watches[nth]);
             self.watches
                 .rows
                 .extend(keys.into_iter().enumerate().map(|(nth, key)| (key.name, watch(nth))));
             if let Err(failure) = loaded {
-                return self.conclude(|writer| writer.error(&failure.0));
+                return self.conclude(|writer| writer.error(&failure.line()));
             }
         }
         if plain.len() == 1 {

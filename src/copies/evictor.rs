@@ -1,0 +1,171 @@
+//! Evicts keys, by sending the scripts that drop them to wherever a proxy may still be reading them.
+//!
+//! That is each key's shard, unless a Cluster's slots have moved. Another proxy may then still
+//! trust what it read from the former owner, and only a notice from there reaches its barrier.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures_util::future::{BoxFuture, join_all};
+
+use super::scripts::EVICT;
+use crate::failure::Failure;
+use crate::mapping::map::{Key, Map};
+use crate::redis::{Endpoint, RedisError};
+use crate::store::scripts::{MAX_KEYS, Names};
+use crate::store::shards::{Shard, Shards};
+use crate::trust::Trust;
+
+const RETRY_PAUSE: Duration = Duration::from_millis(5);
+
+/// Script calls that drop some keys, and that are safe to repeat.
+pub trait Dropping: Sync {
+    type Output: Send;
+
+    /// No more than one script takes.
+    fn keys(&self) -> impl Iterator<Item = &Key> + Send;
+
+    fn run(&self, shards: &Shards)
+    -> impl Future<Output = Result<Self::Output, RedisError>> + Send;
+}
+
+/// Hears of keys that have gone stale, for a mode that must remember that after their copies are gone.
+pub trait ChangeListener: Send + Sync {
+    /// Their rows have changed. Their copies are dropped after this.
+    fn changed<'a>(&'a self, shards: &'a Shards, keys: &'a [Key]) -> Noted<'a>;
+
+    /// A client is evicting them.
+    fn evicted<'a>(&'a self, shards: &'a Shards, keys: Vec<&'a Key>) -> Noted<'a>;
+
+    /// The maps have been purged, since any of their rows may have changed unseen.
+    fn purged<'a>(&'a self, shards: &'a Shards, maps: &'a [Arc<Map>]) -> Noted<'a>;
+
+    /// Whether it cares for this map's keys.
+    fn listens_to(&self, map: &Map) -> bool;
+}
+
+pub type Noted<'a> = BoxFuture<'a, Result<(), RedisError>>;
+
+pub struct Evictor {
+    pub trust: Arc<Trust>,
+    pub listener: Arc<dyn ChangeListener>,
+    endpoint: Arc<Endpoint>,
+    names: Arc<Names>,
+}
+
+impl Evictor {
+    pub fn new(
+        trust: &Arc<Trust>,
+        endpoint: &Arc<Endpoint>,
+        names: &Arc<Names>,
+        listener: Arc<dyn ChangeListener>,
+    ) -> Self {
+        Self { trust: trust.clone(), listener, endpoint: endpoint.clone(), names: names.clone() }
+    }
+
+    /// Drops the keys, and returns how many had a copy.
+    pub async fn evict(&self, keys: &[Key]) -> Result<i64, Failure> {
+        self.set_lives(&keys.iter().map(|key| (key, Duration::ZERO)).collect::<Vec<_>>()).await
+    }
+
+    /// A life of zero evicts.
+    pub async fn set_lives(&self, lives: &[(&Key, Duration)]) -> Result<i64, Failure> {
+        let mut deleted = 0;
+        for chunk in lives.chunks(MAX_KEYS) {
+            deleted += self.drop_with(&Lives { lives: chunk, listener: &*self.listener }).await?;
+        }
+        self.trust.outlast_read_leases(Instant::now()).await;
+        Ok(deleted)
+    }
+
+    pub async fn drop_with<D: Dropping>(&self, dropping: &D) -> Result<D::Output, Failure> {
+        let links = self.trust.links_for(dropping.keys())?;
+        let result = dropping.run(&links.shards).await;
+        let at_rest = || {
+            let epoch = self.trust.epoch(Instant::now());
+            result.is_ok() && epoch.is_some_and(|epoch| std::ptr::eq(&*epoch.links, &*links))
+        };
+        if links.shards.layout.is_none() || at_rest() {
+            return Ok(result?);
+        }
+        Box::pin(self.drop_amid_moves(dropping, links.shards.clone(), result)).await
+    }
+
+    async fn drop_amid_moves<D: Dropping>(
+        &self,
+        dropping: &D,
+        mut shards: Shards,
+        mut result: Result<D::Output, RedisError>,
+    ) -> Result<D::Output, Failure> {
+        let deadline = Instant::now() + self.endpoint.timeout;
+        if let Some(cluster) = &self.endpoint.cluster
+            && result.as_ref().is_err_and(is_misplaced)
+        {
+            loop {
+                let layout = cluster.survey().await?;
+                self.trust.reread();
+                let current = self.trust.links()?.shards.lenient(&self.names, layout);
+                std::mem::replace(&mut shards, current).dismiss_those_not_in(&shards).await;
+                result = dropping.run(&shards).await;
+                if result.is_ok() || Instant::now() > deadline {
+                    break;
+                }
+                tokio::time::sleep(RETRY_PAUSE).await;
+            }
+        }
+        let output = result?;
+        if let Some(layout) = shards.layout.clone() {
+            let names: Vec<_> = dropping.keys().map(|key| &key.name).collect();
+            tell_other_shards(&shards.lenient(&self.names, layout), &names).await;
+        }
+        Ok(output)
+    }
+}
+
+/// A new life for each key's copy.
+struct Lives<'a> {
+    lives: &'a [(&'a Key, Duration)],
+    listener: &'a dyn ChangeListener,
+}
+
+impl Dropping for Lives<'_> {
+    /// How many copies were deleted.
+    type Output = i64;
+
+    fn keys(&self) -> impl Iterator<Item = &Key> {
+        self.lives.iter().map(|(key, _)| *key).collect::<Vec<_>>().into_iter()
+    }
+
+    async fn run(&self, shards: &Shards) -> Result<i64, RedisError> {
+        self.listener.evicted(shards, self.keys().collect()).await?;
+        let deleted = shards.scatter(self.lives.to_vec(), |(key, _)| &key.name, set_lives).await?;
+        Ok(deleted.into_iter().sum())
+    }
+}
+
+async fn set_lives(shard: &Shard, lives: Vec<(&Key, Duration)>) -> Result<Vec<i64>, RedisError> {
+    let mut call = shard.call(&EVICT);
+    lives.iter().fold(&mut call, |call, (key, life)| call.key(&key.name).number(life.as_millis()));
+    Ok(vec![shard.run(&call).await?.integer().unwrap_or(0)])
+}
+
+/// Whether the node does not serve some key now, or no longer takes writes.
+fn is_misplaced(error: &RedisError) -> bool {
+    error.has_code(&["READONLY"])
+        || matches!(error, RedisError::Refused(line) if line.contains("non local key"))
+}
+
+/// A shard that cannot be reached is left out: its loss is a failover.
+async fn tell_other_shards(shards: &Shards, names: &[&Bytes]) {
+    let mut telling = Vec::new();
+    for (place, shard) in shards.all.iter().enumerate() {
+        let elsewhere: Vec<_> = names.iter().filter(|name| shards.place(name) != place).collect();
+        if !elsewhere.is_empty() && !shard.link.is_closed() {
+            let mut call = shard.call(&EVICT);
+            elsewhere.into_iter().fold(&mut call, |call, name| call.key(name).number(0));
+            telling.push(async move { shard.run(&call).await });
+        }
+    }
+    join_all(telling).await;
+}

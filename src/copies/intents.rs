@@ -1,0 +1,217 @@
+//! A writer's two scripts: `begin` before the commit, and `finish` after it.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::Semaphore;
+
+use super::evictor::{Dropping, Evictor};
+use super::scripts::{BEGIN, FINISH, FINISH_BY_DROPPING};
+use crate::failure::Failure;
+use crate::mapping::draft::NewCopy;
+use crate::mapping::map::Key;
+use crate::mapping::ops::Value;
+use crate::redis::RedisError;
+use crate::resp::Frame;
+use crate::sabotage;
+use crate::store::scripts::{Copy, MAX_KEYS, new_token, push_copies, split_into_calls};
+use crate::store::shards::{Shard, Shards};
+use crate::trust::epoch::Epoch;
+
+const SHORTEST_INTENT: Duration = Duration::from_secs(30);
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+/// Past this many, a failed `finish` is left to its intents' expiry.
+static RETRIES: Semaphore = Semaphore::const_new(1024);
+
+pub struct Intents {
+    evictor: Arc<Evictor>,
+    /// Whether a follower will see the commit.
+    is_followed: bool,
+    pub token: String,
+    life: Duration,
+    epoch: Option<Arc<Epoch>>,
+    keys: Vec<Key>,
+    /// For each key, its shard's time at `begin`.
+    begun_at_ms: Vec<i64>,
+    /// When the last `begin` returned, the one before the commit. The rows have been read by then,
+    /// so a lease from here also outlasts the old values of any commit that the replies reveal.
+    settled: Instant,
+}
+
+impl Intents {
+    /// The intents outlast by far a transaction that is given `timeout`.
+    pub fn new(evictor: Arc<Evictor>, is_followed: bool, timeout: Duration) -> Self {
+        Self {
+            token: new_token(),
+            life: SHORTEST_INTENT.max(timeout * 10),
+            epoch: evictor.trust.latest_epoch(),
+            keys: Vec::new(),
+            begun_at_ms: Vec::new(),
+            settled: Instant::now(),
+            evictor,
+            is_followed,
+        }
+    }
+
+    /// `affected` only grows from call to call; this begins the keys that are new.
+    pub async fn begin(&mut self, affected: Vec<Key>) -> Result<(), Failure> {
+        let new = &affected[self.keys.len()..];
+        if !new.is_empty() {
+            self.evictor.trust.links_for(new.iter())?;
+        }
+        for keys in new.chunks(MAX_KEYS) {
+            self.keys.extend_from_slice(keys);
+            let times = self.evictor.drop_with(&Begin { intents: self, keys }).await?;
+            self.begun_at_ms.extend(times);
+        }
+        self.settled = Instant::now();
+        Ok(())
+    }
+
+    /// `copies` has what to store for each key; keys beyond its end are dropped. Once this returns,
+    /// no proxy answers with what the keys held before.
+    pub async fn finish(self, copies: &[Option<NewCopy>]) {
+        if sabotage::holds("writer-wait") {
+            self.evictor.trust.outlast_read_leases(self.settled).await;
+        }
+        match self.try_finish(copies).await {
+            Ok(0) => {}
+            Ok(_lost) => self.evictor.trust.outlast_read_leases(Instant::now()).await,
+            Err(_) => self.retry_in_background(),
+        }
+    }
+
+    /// Returns how many intents Redis had lost.
+    async fn try_finish(&self, copies: &[Option<NewCopy>]) -> Result<i64, Failure> {
+        let mut lost = 0;
+        let value = |nth: usize| copies.get(nth)?.as_ref()?.value.as_ref();
+        let sizes = (0..self.keys.len()).map(|nth| value(nth).map_or(0, Value::size));
+        for range in split_into_calls(sizes) {
+            lost += self.evictor.drop_with(&Finish { intents: self, range, copies }).await?;
+        }
+        Ok(lost)
+    }
+
+    /// Meanwhile the intents keep the old values out.
+    fn retry_in_background(self) {
+        let Ok(permit) = RETRIES.try_acquire() else { return };
+        tokio::spawn(async move {
+            while self.settled.elapsed() < self.life {
+                tokio::time::sleep(RETRY_PAUSE).await;
+                if self.try_finish(&[]).await.is_ok() {
+                    break;
+                }
+            }
+            drop(permit);
+        });
+    }
+}
+
+struct Begin<'a> {
+    intents: &'a Intents,
+    keys: &'a [Key],
+}
+
+impl Dropping for Begin<'_> {
+    /// For each key, its shard's time.
+    type Output = Vec<i64>;
+
+    fn keys(&self) -> impl Iterator<Item = &Key> {
+        self.keys.iter()
+    }
+
+    async fn run(&self, shards: &Shards) -> Result<Vec<i64>, RedisError> {
+        let send = |shard, keys| self.send(shard, keys);
+        shards.scatter(self.keys.iter().collect(), |key: &&Key| &key.name, send).await
+    }
+}
+
+impl Begin<'_> {
+    async fn send(&self, shard: &Shard, keys: Vec<&Key>) -> Result<Vec<i64>, RedisError> {
+        let mut call = shard.call(&BEGIN);
+        call.arg(&self.intents.token).number(self.intents.life.as_millis());
+        keys.iter().fold(&mut call, |call, key| call.key(&key.name));
+        Ok(vec![shard.run(&call).await?.integer().unwrap_or(0); keys.len()])
+    }
+}
+
+struct Finish<'a> {
+    intents: &'a Intents,
+    /// Positions in the intents' keys, and in `copies`.
+    range: Range<usize>,
+    copies: &'a [Option<NewCopy>],
+}
+
+impl Dropping for Finish<'_> {
+    /// How many intents Redis had lost.
+    type Output = i64;
+
+    fn keys(&self) -> impl Iterator<Item = &Key> {
+        self.intents.keys[self.range.clone()].iter()
+    }
+
+    async fn run(&self, shards: &Shards) -> Result<i64, RedisError> {
+        self.intents
+            .evictor
+            .listener
+            .changed(shards, &self.intents.keys[self.range.clone()])
+            .await?;
+        // An epoch's name means nothing on another connection: Redis may have been restored.
+        let epoch = self.intents.epoch.as_deref();
+        let epoch = epoch.filter(|epoch| std::ptr::eq(&epoch.links.shards, shards));
+        let finish = |shard, keys| self.finish(shard, keys, epoch);
+        let keys = self.range.clone().zip(self.keys()).collect();
+        Ok(shards.scatter(keys, |(_, key): &(_, &Key)| &key.name, finish).await?.into_iter().sum())
+    }
+}
+
+impl Finish<'_> {
+    async fn finish(
+        &self,
+        shard: &Shard,
+        keys: Vec<(usize, &Key)>,
+        epoch: Option<&Epoch>,
+    ) -> Result<Vec<i64>, RedisError> {
+        let reply = match self.send(shard, &keys, self.copies, epoch).await {
+            Err(error) if error.has_code(&["OOM"]) => self.send(shard, &keys, &[], epoch).await?,
+            result => result?,
+        };
+        let mut numbers = reply.items().iter().filter_map(Frame::integer);
+        let lost = numbers.next().unwrap_or(0);
+        let refused = numbers.filter_map(|position| keys.get(position as usize - 1));
+        refused.for_each(|(_, key)| key.map.stats.refused_stores.add(1));
+        Ok(vec![lost])
+    }
+
+    async fn send(
+        &self,
+        shard: &Shard,
+        keys: &[(usize, &Key)],
+        copies: &[Option<NewCopy>],
+        epoch: Option<&Epoch>,
+    ) -> Result<Frame, RedisError> {
+        let Intents { is_followed, token, begun_at_ms, .. } = self.intents;
+        let mut call = shard.call(if copies.is_empty() { &FINISH_BY_DROPPING } else { &FINISH });
+        let written =
+            |nth: usize| copies.get(nth).and_then(Option::as_ref).is_some_and(|copy| copy.written);
+        let awaited: Vec<_> =
+            keys.iter().map(|&(nth, _)| b'0' + u8::from(*is_followed && written(nth))).collect();
+        call.arg(token).arg(epoch.map_or("", |epoch| &epoch.id)).arg(awaited);
+        // A map that is not vouched for may have a new trigger, which can change any of the rows.
+        let all = &self.intents.keys;
+        let trusted = epoch.is_some_and(|epoch| all.iter().all(|key| epoch.vouches_for(&key.map)));
+        let copy_of = |&(nth, key): &(usize, _)| {
+            let copy = copies.get(nth).and_then(Option::as_ref).filter(|_| trusted);
+            let copy =
+                copy.zip(begun_at_ms.get(nth)).map(|(NewCopy { value, life, .. }, begun)| Copy {
+                    value: value.as_ref(),
+                    deadline_ms: begun + life.as_millis() as i64,
+                });
+            (key, copy)
+        };
+        push_copies(&mut call, keys.iter().map(copy_of).collect());
+        shard.run(&call).await
+    }
+}

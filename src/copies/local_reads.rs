@@ -1,0 +1,169 @@
+//! The first stop of a read: the local cache.
+
+use std::borrow::Cow;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytes::Bytes;
+use futures_util::future::join;
+
+use crate::failure::Failure;
+use crate::mapping::map::{Key, Map};
+use crate::sabotage;
+use crate::trust::epoch::Epoch;
+use crate::trust::links::Barriers;
+use crate::trust::local_cache::{LocalCache, Stamp};
+use crate::trust::{Entry, Trust};
+
+/// A mapped key in normal form. Unlike `Key`, it costs no allocation.
+pub struct Wanted<'a> {
+    pub map: &'a Arc<Map>,
+    pub name: Cow<'a, [u8]>,
+}
+
+pub type Read = Result<Arc<Entry>, Failure>;
+
+impl Wanted<'_> {
+    pub fn to_key(&self) -> Key {
+        Key { map: self.map.clone(), name: Bytes::copy_from_slice(&self.name) }
+    }
+}
+
+impl<'a> From<&'a Key> for Wanted<'a> {
+    fn from(key: &'a Key) -> Self {
+        Self { map: &key.map, name: Cow::Borrowed(&key.name) }
+    }
+}
+
+/// Where the keys come from that the local cache does not have.
+pub trait Fetch: Sync {
+    /// A key may be named twice. With `atomic`, all come from one instant.
+    fn fetch_missed(
+        &self,
+        wanted: Vec<&Wanted<'_>>,
+        atomic: bool,
+    ) -> impl Future<Output = Vec<Read>> + Send;
+}
+
+/// Reads the keys. Those within each of `groups` come from one instant.
+pub async fn read(
+    trust: &Trust,
+    source: &impl Fetch,
+    keys: &[Wanted<'_>],
+    groups: &[Range<usize>],
+) -> Vec<Read> {
+    let groups = if sabotage::holds("snapshot") { groups } else { &[] };
+    let arrival = Instant::now();
+    let epoch = trust.epoch(arrival);
+    let mut reads = Vec::with_capacity(keys.len());
+    let together = !groups.is_empty();
+    let recall = epoch.as_deref().and_then(|e| Recall::new(e, keys, arrival, together, &mut reads));
+    reads.resize(keys.len(), None);
+    // Hits come from an earlier instant than what is fetched.
+    let is_torn = |reads: &[Option<Read>]| {
+        groups.iter().any(|group| reads[group.clone()].iter().any(Option::is_none))
+    };
+    let mut fetched = Vec::new();
+    if let Some(recall) = recall.filter(|_| !is_torn(&reads)) {
+        // Futures are boxed, so that a connection's state stays small while it only hits.
+        match together || reads.iter().all(Option::is_some) {
+            true => recall.wait().await,
+            false => {
+                ((), fetched) =
+                    Box::pin(join(recall.wait(), fetch_rest(source, keys, &reads, false))).await
+            }
+        }
+        recall.sift(keys, &mut reads);
+    }
+    let atomic = is_torn(&reads);
+    if atomic {
+        reads.fill(None);
+    }
+    count_local_hits(keys, &reads);
+    fetched.into_iter().for_each(|(place, read)| reads[place] = Some(read));
+    if reads.iter().any(Option::is_none) {
+        for (place, read) in Box::pin(fetch_rest(source, keys, &reads, atomic)).await {
+            reads[place] = Some(read);
+        }
+    }
+    let mut all = Vec::with_capacity(keys.len());
+    all.extend(reads.into_iter().flatten());
+    all
+}
+
+/// Returns each read that is lacking, with its place.
+async fn fetch_rest(
+    source: &impl Fetch,
+    keys: &[Wanted<'_>],
+    reads: &[Option<Read>],
+    atomic: bool,
+) -> Vec<(usize, Read)> {
+    let places = || (0..keys.len()).filter(|&place| reads[place].is_none());
+    let fetched = source.fetch_missed(places().map(|place| &keys[place]).collect(), atomic).await;
+    places().zip(fetched).collect()
+}
+
+/// Entries found in memory. One counts if it was there before a barrier and no invalidation has
+/// come for it by the end of that barrier. All such entries were current together, when it was sent.
+struct Recall<'a> {
+    epoch: &'a Epoch,
+    local: &'a LocalCache,
+    stamp: Stamp,
+    /// `None` if a read lease covers them.
+    barriers: Option<Barriers<'a>>,
+}
+
+impl<'a> Recall<'a> {
+    /// Appends what it finds to `reads`. `None` if that is nothing.
+    fn new(
+        epoch: &'a Epoch,
+        keys: &[Wanted],
+        arrival: Instant,
+        together: bool,
+        reads: &mut Vec<Option<Read>>,
+    ) -> Option<Self> {
+        let local = epoch.local.as_ref()?;
+        let barriers = epoch.links.barriers(keys.iter().map(|key| &*key.name));
+        // Judged before the entries are looked up, so that the barrier's invalidations precede them.
+        let barriers = (together || !barriers.cover(arrival)).then_some(barriers);
+        let (stamp, view) = (local.stamp(), local.view());
+        for alike in by_map(keys) {
+            let vouched = epoch.vouches_for(alike[0].map);
+            let usable = |entry: &&Arc<Entry>| vouched && entry.deadline > arrival;
+            reads.extend(
+                alike.iter().map(|key| view.get(&key.name).filter(usable).cloned().map(Ok)),
+            );
+        }
+        reads.iter().any(Option::is_some).then_some(Self { epoch, local, stamp, barriers })
+    }
+
+    async fn wait(&self) {
+        if let Some(barriers) = &self.barriers
+            && !barriers.pass().await
+        {
+            self.epoch.end();
+        }
+    }
+
+    /// Goes in order, so that a later mention of a key is never the older.
+    fn sift(&self, keys: &[Wanted], reads: &mut [Option<Read>]) {
+        let has_ended = self.epoch.has_ended();
+        for (key, read) in keys.iter().zip(reads) {
+            if has_ended || !self.local.survived(&key.name, self.stamp) {
+                *read = None;
+            }
+        }
+    }
+}
+
+fn by_map<'a, 'k>(keys: &'a [Wanted<'k>]) -> impl Iterator<Item = &'a [Wanted<'k>]> {
+    keys.chunk_by(|a, b| Arc::ptr_eq(a.map, b.map))
+}
+
+fn count_local_hits(keys: &[Wanted], mut reads: &[Option<Read>]) {
+    for alike in by_map(keys) {
+        let found = reads.split_off(..alike.len()).unwrap_or_default();
+        alike[0].map.stats.local_hits.add(found.iter().flatten().count() as u64);
+    }
+}

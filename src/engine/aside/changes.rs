@@ -1,0 +1,56 @@
+//! Tells the ledger what makes values stale.
+
+use std::sync::Arc;
+
+use super::history::{Ages, History};
+use super::ledger::{call, parts, push_key, push_map};
+use super::scripts::{ASIDE_CHANGE, ASIDE_EVICT, ASIDE_PURGE};
+use crate::copies::evictor::{ChangeListener, Noted};
+use crate::mapping::map::{Key, Map};
+use crate::redis::{RedisError, Script};
+use crate::store::shards::Shards;
+
+pub struct ChangeLog(pub Arc<History>);
+
+impl ChangeListener for ChangeLog {
+    fn changed<'a>(&'a self, shards: &'a Shards, keys: &'a [Key]) -> Noted<'a> {
+        let keys = keys.iter().filter(|key| self.listens_to(&key.map)).collect();
+        Box::pin(note(shards, &ASIDE_CHANGE, keys))
+    }
+
+    fn evicted<'a>(&'a self, shards: &'a Shards, mut keys: Vec<&'a Key>) -> Noted<'a> {
+        keys.retain(|key| self.listens_to(&key.map));
+        Box::pin(note(shards, &ASIDE_EVICT, keys))
+    }
+
+    fn purged<'a>(&'a self, shards: &'a Shards, maps: &'a [Arc<Map>]) -> Noted<'a> {
+        Box::pin(async move {
+            let never_used = u8::from(!self.0.was_in_use());
+            for map in maps {
+                if self.listens_to(map) {
+                    let purged = shards.run_on_all(|shard| {
+                        let mut call = call(shard, &ASIDE_PURGE, self.0.ages());
+                        push_map(call.number(never_used), &map.config);
+                        call
+                    });
+                    purged.await?;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn listens_to(&self, map: &Map) -> bool {
+        !map.loads_rows()
+    }
+}
+
+async fn note(shards: &Shards, script: &'static Script, keys: Vec<&Key>) -> Result<(), RedisError> {
+    for part in parts(Some(shards), &keys) {
+        let shard = shards.of(&keys[part[0]].name);
+        let mut call = call(shard, script, Ages::default());
+        part.into_iter().for_each(|place| _ = push_key(&mut call, keys[place]));
+        shard.run(&call).await?;
+    }
+    Ok(())
+}

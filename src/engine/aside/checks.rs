@@ -1,0 +1,201 @@
+//! The script calls that go before and after a client's commands, and what their replies mean.
+//! lua/aside_check.lua is the other side. No I/O.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use indexmap::IndexMap;
+
+use super::command::AsideKey;
+use super::effect::{Effect, Write};
+use super::ledger::{Ledger, push_map};
+use super::open_misses::OpenMisses;
+use super::scripts::{ASIDE_CHECK, ASIDE_FALLBACK};
+use crate::mapping::schema::Route;
+use crate::redis::Call;
+use crate::resp::Frame;
+use crate::store::scripts::{MAX_KEYS, new_token};
+use crate::store::shards::Shard;
+
+/// As a wait that has lasted, it keeps the script from asking for another.
+pub const CANNOT_WAIT: Duration = Duration::from_secs(3600);
+
+pub struct Checks<'a> {
+    ledger: &'a Ledger,
+    pub misses: &'a OpenMisses,
+    /// On a Cluster, all in one slot.
+    keys: IndexMap<&'a Bytes, (&'a Route, Effect)>,
+    token: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Verdict {
+    Hit,
+    Miss,
+    Stored,
+    Dropped,
+    Unaffected,
+}
+
+/// Why there are no verdicts. Whatever the commands stored has been dropped.
+#[derive(PartialEq, Eq)]
+pub enum Unchecked {
+    /// Another client is filling a key that these commands read.
+    Wait,
+    ScriptMissing,
+    Failed(String),
+}
+
+impl<'a> Checks<'a> {
+    pub fn new(
+        ledger: &'a Ledger,
+        misses: &'a OpenMisses,
+        named: impl Iterator<Item = &'a AsideKey<'a>>,
+    ) -> Self {
+        let mut keys = IndexMap::<_, (_, Effect)>::new();
+        for key in named {
+            let evicts = key.effect.evicts && !misses.is_filling_collection(&key.name);
+            let effect = Effect { evicts, ..key.effect };
+            keys.entry(&key.name)
+                .and_modify(|(_, so_far)| *so_far = so_far.then(effect))
+                .or_insert((key.route, effect));
+        }
+        Self { ledger, misses, keys, token: new_token() }
+    }
+
+    pub fn only_read(&self) -> bool {
+        self.keys.values().all(|(_, effect)| effect.write == Write::None)
+    }
+
+    fn has_notes(&self) -> bool {
+        !self.only_read() && !self.keys.values().all(|(_, effect)| effect.is_blind)
+    }
+
+    /// `waited` is how long the client has already waited for another's value.
+    pub fn before(&self, waited: Duration) -> Vec<Call> {
+        match (self.only_read(), self.has_notes()) {
+            (true, _) => self.calls("read", waited),
+            (false, true) => self.calls("before", waited),
+            (false, false) => Vec::new(),
+        }
+    }
+
+    pub fn after(&self) -> Vec<Call> {
+        if self.only_read() { Vec::new() } else { self.calls("after", CANNOT_WAIT) }
+    }
+
+    /// These change nothing, and say which keys a store would be dropped from.
+    pub fn ahead(&self) -> Vec<Call> {
+        self.calls("ahead", CANNOT_WAIT)
+    }
+
+    /// One for each of `after`, to drop its keys if it did not run.
+    pub fn fallbacks(&self) -> Vec<Call> {
+        let fallback = |(nth, keys): (usize, &Keys)| {
+            let names = &self.shard(keys).names;
+            let mut call = names.call_without_prelude(&ASIDE_FALLBACK);
+            call.key(&names.ledger).arg(self.notes_field(nth));
+            keys.keys().for_each(|name| _ = call.key(name));
+            call
+        };
+        self.parts().filter(|_| !self.only_read()).map(fallback).collect()
+    }
+
+    pub fn shard(&self, keys: &Keys) -> &'a Shard {
+        self.ledger.links.shards.of(keys.first().map_or(&[][..], |(name, _)| name))
+    }
+
+    pub fn home(&self) -> &'a Shard {
+        self.shard(self.keys.as_slice())
+    }
+
+    /// As many keys at a time as one script takes.
+    fn parts(&self) -> impl Iterator<Item = (usize, &Keys<'a>)> {
+        let part = |start| &self.keys[start..self.keys.len().min(start + MAX_KEYS)];
+        (0..self.keys.len()).step_by(MAX_KEYS).map(part).enumerate()
+    }
+
+    /// No key and no pattern starts with two NULs.
+    fn notes_field(&self, part: usize) -> String {
+        format!("\0\0{}{part}", self.token)
+    }
+
+    fn calls(&self, phase: &str, waited: Duration) -> Vec<Call> {
+        let flag = |holds: bool| if holds { "1" } else { "0" };
+        let call = |(nth, keys): (usize, &Keys)| {
+            let mut call = self.ledger.call(self.shard(keys), &ASIDE_CHECK);
+            call.arg(phase).arg(self.ledger.epoch_id()).arg(self.notes_field(nth));
+            call.arg(flag(self.has_notes())).number(waited.as_millis());
+            for (name, (route, effect)) in keys {
+                let hide = effect.write != Write::Add;
+                push_map(call.key(name), &route.config);
+                call.arg(flag(self.ledger.vouches_for(route))).arg(flag(hide));
+                call.number(effect.reads).arg(effect.write.name());
+                call.arg(flag(effect.evicts)).arg(flag(effect.answers));
+                let longest = route.config.cache_ttl;
+                let life = route.map.as_ref().map_or(longest, |map| map.fresh_life());
+                call.number(life.as_millis().max(1)).number(longest.as_millis());
+            }
+            call
+        };
+        self.parts().map(call).collect()
+    }
+
+    /// Reads the replies to the last phase, and counts what they say.
+    pub fn verdicts(&self, replies: &[Frame]) -> Result<Verdicts<'a>, Unchecked> {
+        let verdicts = parse_verdicts(replies)?;
+        for ((name, (route, effect)), &verdict) in self.keys.iter().zip(&verdicts) {
+            match verdict {
+                Verdict::Miss => self.misses.add(effect.reads),
+                Verdict::Stored | Verdict::Dropped => self.misses.answer(name),
+                _ if effect.answers => self.misses.answer(name),
+                _ => {}
+            }
+            let Ok(map) = &route.map else { continue };
+            let counter = match verdict {
+                Verdict::Hit => &map.stats.redis_hits,
+                Verdict::Miss if self.ledger.vouches_for(route) => &map.stats.loads,
+                Verdict::Miss => &map.stats.bypasses,
+                Verdict::Stored => &map.stats.writes,
+                Verdict::Dropped => &map.stats.refused_stores,
+                Verdict::Unaffected => continue,
+            };
+            counter.add(1);
+        }
+        Ok(Verdicts(self.keys.keys().copied().zip(verdicts).collect()))
+    }
+}
+
+type Keys<'a> = indexmap::map::Slice<&'a Bytes, (&'a Route, Effect)>;
+
+#[derive(Default)]
+pub struct Verdicts<'a>(foldhash::HashMap<&'a Bytes, Verdict>);
+
+impl Verdicts<'_> {
+    /// A key that was not judged has been dropped.
+    pub fn of(&self, key: &AsideKey) -> Verdict {
+        self.0.get(&key.name).copied().unwrap_or(Verdict::Dropped)
+    }
+}
+
+pub fn parse_verdicts(replies: &[Frame]) -> Result<Vec<Verdict>, Unchecked> {
+    let mut verdicts = Vec::new();
+    for reply in replies {
+        let letters = match reply {
+            Frame::String(letters) => letters,
+            Frame::Error(line) if line.starts_with("NOSCRIPT") => {
+                return Err(Unchecked::ScriptMissing);
+            }
+            Frame::Error(line) => return Err(Unchecked::Failed(line.clone())),
+            _ => return Err(Unchecked::Wait),
+        };
+        verdicts.extend(letters.iter().map(|letter| match letter {
+            b'h' => Verdict::Hit,
+            b'm' => Verdict::Miss,
+            b's' => Verdict::Stored,
+            b'd' => Verdict::Dropped,
+            _ => Verdict::Unaffected,
+        }));
+    }
+    Ok(verdicts)
+}

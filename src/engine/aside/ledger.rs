@@ -1,0 +1,123 @@
+//! What the calls to the ledger's scripts have in common.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::history::{Ages, History};
+use crate::config::MapConfig;
+use crate::failure::Failure;
+use crate::mapping::map::Key;
+use crate::mapping::schema::Route;
+use crate::redis::{Call, Script};
+use crate::store::scripts::MAX_KEYS;
+use crate::store::shards::{Shard, Shards};
+use crate::trust::Trust;
+use crate::trust::epoch::Epoch;
+use crate::trust::links::Links;
+use crate::trust::ownership::Ownership;
+
+/// The ledger as one client's commands find it.
+pub struct Ledger {
+    pub links: Arc<Links>,
+    epoch: Option<Arc<Epoch>>,
+    ages: Ages,
+}
+
+impl Ledger {
+    pub fn call(&self, shard: &Shard, script: &'static Script) -> Call {
+        call(shard, script, self.ages)
+    }
+
+    pub fn epoch_id(&self) -> &str {
+        self.epoch.as_ref().map_or("", |epoch| &epoch.id)
+    }
+
+    pub fn vouches_for(&self, route: &Route) -> bool {
+        self.epoch.as_ref().zip(route.map.as_ref().ok()).is_some_and(|(e, map)| e.vouches_for(map))
+    }
+
+    pub fn is_current(&self) -> bool {
+        self.epoch.as_ref().is_some_and(|epoch| !epoch.has_ended())
+    }
+}
+
+/// Finds the ledger, and whether the copies beside it may be used.
+pub struct Ledgers {
+    pub trust: Arc<Trust>,
+    pub ownership: Arc<Ownership>,
+    pub history: Arc<History>,
+}
+
+impl Ledgers {
+    /// Fails if Redis is out of reach, or if a route's keys may be someone else's.
+    pub(super) fn open<'a>(
+        &self,
+        routes: impl Iterator<Item = &'a Route>,
+    ) -> Result<Ledger, Failure> {
+        self.history.note_use();
+        let epoch = self.trust.epoch(Instant::now());
+        let links = epoch.as_ref().map_or_else(|| self.trust.links(), |e| Ok(e.links.clone()))?;
+        for route in routes {
+            match &route.map {
+                Ok(map) => self.trust.require_ownership(map)?,
+                Err(_) if self.ownership.has_taken(route) => {}
+                Err(fault) => {
+                    return Err(Failure::new(format!("this key's map cannot be used: {fault}")));
+                }
+            }
+        }
+        Ok(Ledger { links, epoch, ages: self.history.ages() })
+    }
+
+    /// The epoch in which all these keys' copies may be used now.
+    pub(super) fn epoch_for(&self, keys: &[&Key]) -> Option<Arc<Epoch>> {
+        self.history.note_use();
+        let epoch = self.trust.epoch(Instant::now());
+        epoch.filter(|epoch| keys.iter().all(|key| epoch.vouches_for(&key.map)))
+    }
+
+    /// An epoch's name means nothing on another connection than its own.
+    pub(super) fn links_in(
+        &self,
+        epoch: Option<&Epoch>,
+        keys: &[&Key],
+    ) -> Result<Arc<Links>, Failure> {
+        match epoch {
+            Some(epoch) => Ok(epoch.links.clone()),
+            None => self.trust.links_for(keys.iter().copied()),
+        }
+    }
+
+    pub(super) fn parts(&self, keys: &[&Key]) -> Vec<Vec<usize>> {
+        parts(self.trust.links().ok().as_ref().map(|links| &links.shards), keys)
+    }
+}
+
+/// The positions of the keys, in groups that one call can take.
+pub fn parts(shards: Option<&Shards>, keys: &[&Key]) -> Vec<Vec<usize>> {
+    let shard_of = |&place: &usize| shards.map(|shards| shards.place(&keys[place].name));
+    let mut places: Vec<_> = (0..keys.len()).collect();
+    places.sort_by_key(shard_of);
+    let by_shard = places.chunk_by(|a, b| shard_of(a) == shard_of(b));
+    by_shard.flat_map(|places| places.chunks(MAX_KEYS)).map(<[usize]>::to_vec).collect()
+}
+
+pub fn call(shard: &Shard, script: &'static Script, ages: Ages) -> Call {
+    let mut call = shard.call(script);
+    call.key(&shard.names.ledger);
+    for age in [ages.unrecorded_miss, ages.first_trust] {
+        match age {
+            Some(age) => call.number(age.as_millis()),
+            None => call.arg(""),
+        };
+    }
+    call
+}
+
+pub fn push_map<'a>(call: &'a mut Call, map: &MapConfig) -> &'a mut Call {
+    call.arg(&map.key).number(map.fill_timeout.as_millis())
+}
+
+pub fn push_key<'a>(call: &'a mut Call, key: &Key) -> &'a mut Call {
+    push_map(call.key(&key.name), &key.map.config)
+}

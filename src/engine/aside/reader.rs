@@ -1,0 +1,159 @@
+//! Reads that the local cache could not answer. A miss is nil, and is recorded.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use indexmap::IndexMap;
+
+use super::ledger::{Ledgers, call, push_key};
+use super::open_misses::{OpenMisses, Waiting};
+use super::scripts::ASIDE_GET;
+use crate::copies::local_reads::{Fetch, Read, Wanted};
+use crate::mapping::map::Key;
+use crate::mapping::ops::{Op, Value};
+use crate::resp::Frame;
+use crate::trust::Entry;
+use crate::trust::epoch::Epoch;
+
+/// The reads that need no more than a string, or to know that the value is something else.
+const STRING_READS: [&str; 11] = [
+    "get",
+    "mget",
+    "strlen",
+    "getrange",
+    "substr",
+    "exists",
+    "touch",
+    "ttl",
+    "pttl",
+    "expiretime",
+    "pexpiretime",
+];
+
+/// Whether the proxy can answer this command on an `aside` key, from memory if it has the value.
+pub fn can_answer(op: &Op) -> bool {
+    STRING_READS.contains(&op.name)
+}
+
+/// A key, and how many reads want it. On a multiplexed connection, each may be a filler.
+type Asked = (Key, usize);
+
+pub struct Reader<'a> {
+    pub(super) ledgers: &'a Ledgers,
+    pub(super) misses: &'a OpenMisses,
+}
+
+impl Fetch for Reader<'_> {
+    async fn fetch_missed(&self, wanted: Vec<&Wanted<'_>>, _atomic: bool) -> Vec<Read> {
+        let mut asked = IndexMap::new();
+        for &key in &wanted {
+            asked.entry(&key.name).or_insert_with(|| (key.to_key(), 0)).1 += 1;
+        }
+        let keys: Vec<_> = asked.values().map(|(key, _)| key).collect();
+        let mut entries = vec![None; keys.len()];
+        for part in self.ledgers.parts(&keys) {
+            let keys: Vec<_> = part.iter().map(|&place| &asked[place]).collect();
+            let found = Box::pin(self.read_aside(&keys, Duration::ZERO)).await;
+            for (place, entry) in part.into_iter().zip(found) {
+                entries[place] = Some(entry);
+            }
+        }
+        let answer = |key: &&Wanted| entries[asked.get_index_of(&key.name)?].clone().map(Ok);
+        wanted.iter().filter_map(answer).collect()
+    }
+}
+
+impl Reader<'_> {
+    /// Copies with less than `life` left are given that much, as far as the ledger allows.
+    pub(super) async fn read_aside(&self, keys: &[&Asked], life: Duration) -> Vec<Arc<Entry>> {
+        let mut waiting = Waiting::start();
+        loop {
+            if let Some(entries) =
+                self.try_read_aside(keys, life, waiting.so_far(self.misses)).await
+            {
+                return entries;
+            }
+            waiting.pause().await;
+        }
+    }
+
+    /// `None` if the client should wait.
+    async fn try_read_aside(
+        &self,
+        keys: &[&Asked],
+        life: Duration,
+        waited: Duration,
+    ) -> Option<Vec<Arc<Entry>>> {
+        let epoch = self.ledgers.epoch_for(&only_keys(keys));
+        let local = epoch.as_ref().and_then(|epoch| epoch.local.as_ref());
+        let local = local.map(|local| (local, local.stamp()));
+        let asked = Instant::now();
+        let reply = match self.send_get(keys, epoch.as_deref(), life, waited).await {
+            Some(Frame::Nil) => return None,
+            Some(reply) => reply,
+            None => {
+                self.ledgers.history.note_unrecorded_miss();
+                Frame::Nil
+            }
+        };
+        let mut found = copies(&reply, asked).map(Arc::new);
+        let settle = |(key, reads): &Asked| {
+            let (entry, stats) = (found.next().unwrap_or_else(|| absent().into()), &key.map.stats);
+            match (&entry.value, &epoch) {
+                (Some(_), _) => &stats.redis_hits,
+                (None, Some(_)) => &stats.loads,
+                (None, None) => &stats.bypasses,
+            }
+            .add(1);
+            if entry.value.is_none() {
+                self.misses.add(*reads);
+            }
+            // Never an absence: each miss must reach the ledger.
+            let is_string = matches!(entry.value, Some(Value::String(_)));
+            if let Some((local, stamp)) = local.filter(|_| is_string) {
+                local.store(&key.name, entry.clone(), stamp);
+            }
+            entry
+        };
+        Some(keys.iter().copied().map(settle).collect())
+    }
+
+    /// With no epoch, every key is a miss. `None` if Redis is out of reach.
+    async fn send_get(
+        &self,
+        keys: &[&Asked],
+        epoch: Option<&Epoch>,
+        life: Duration,
+        waited: Duration,
+    ) -> Option<Frame> {
+        let links = self.ledgers.links_in(epoch, &only_keys(keys)).ok()?;
+        let shard = links.shards.of(&keys[0].0.name);
+        let mut call = call(shard, &ASIDE_GET, self.ledgers.history.ages());
+        call.arg(epoch.map_or("", |epoch| &epoch.id));
+        call.number(waited.as_millis()).number(life.as_millis());
+        keys.iter().for_each(|(key, reads)| _ = push_key(&mut call, key).number(*reads));
+        shard.run(&call).await.ok()
+    }
+}
+
+fn only_keys<'a>(asked: &[&'a Asked]) -> Vec<&'a Key> {
+    asked.iter().map(|(key, _)| key).collect()
+}
+
+fn absent() -> Entry {
+    Entry { value: None, deadline: Instant::now() }
+}
+
+/// The copies in the script's reply. Their bytes are copied, so that none keeps the reply alive.
+fn copies(reply: &Frame, asked: Instant) -> impl Iterator<Item = Entry> {
+    reply.items().chunks_exact(2).map(move |pair| Entry {
+        value: match &pair[0] {
+            Frame::String(value) => Some(Value::String(Bytes::copy_from_slice(value))),
+            Frame::Nil => None,
+            // To these reads, every other type is alike.
+            _ => Some(Value::Hash(Vec::new())),
+        },
+        deadline: asked + Duration::from_millis(pair[1].integer().unwrap_or(0).max(0) as u64),
+    })
+}

@@ -1,0 +1,68 @@
+//! The cache for as long as one trust record stands and one pair of connections lasts. A new epoch
+//! starts with an empty local cache, and nothing begun in an old one can be stored.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use super::links::Links;
+use super::local_cache::LocalCache;
+use super::recent_drops::RecentDrops;
+use crate::mapping::map::Map;
+
+pub struct Epoch {
+    pub id: String,
+    pub links: Arc<Links>,
+    pub local: Option<LocalCache>,
+    pub drops: RecentDrops,
+    fingerprints: foldhash::HashSet<u64>,
+    born: Instant,
+    /// How long after `born` the record is known to be within `max_staleness`.
+    fresh_for_us: AtomicU64,
+    ended: AtomicBool,
+}
+
+impl Epoch {
+    pub fn new(
+        id: String,
+        links: Arc<Links>,
+        fingerprints: impl Iterator<Item = u64>,
+        max_memory: u64,
+    ) -> Self {
+        Self {
+            id,
+            links,
+            local: LocalCache::new(max_memory),
+            drops: RecentDrops::default(),
+            fingerprints: fingerprints.collect(),
+            born: Instant::now(),
+            fresh_for_us: AtomicU64::new(0),
+            ended: AtomicBool::new(false),
+        }
+    }
+
+    #[inline]
+    pub fn vouches_for(&self, map: &Map) -> bool {
+        self.fingerprints.contains(&map.fingerprint)
+    }
+
+    #[inline]
+    pub fn is_fresh(&self, now: Instant) -> bool {
+        now - self.born < Duration::from_micros(self.fresh_for_us.load(SeqCst)) && !self.has_ended()
+    }
+
+    /// `None` is for ever.
+    pub fn set_fresh_until(&self, until: Option<Instant>) {
+        let micros = until.map_or(u64::MAX, |until| (until - self.born).as_micros() as u64);
+        self.fresh_for_us.store(micros, SeqCst);
+    }
+
+    #[inline]
+    pub fn has_ended(&self) -> bool {
+        self.ended.load(SeqCst)
+    }
+
+    pub fn end(&self) {
+        self.ended.store(true, SeqCst);
+    }
+}

@@ -1,0 +1,20 @@
+//! Whether this proxy may use the cache now: the follower's record of what it vouches for, the
+//! connections on which changes are announced, and the local cache that depends on both.
+
+mod barrier;
+mod entry;
+pub mod epoch;
+pub mod fleet;
+pub mod heartbeat;
+pub mod links;
+pub mod local_cache;
+pub mod ownership;
+pub mod recent_drops;
+pub mod record;
+mod scripts;
+mod state;
+pub mod tracking;
+pub mod watcher;
+
+pub use self::entry::{Entry, unix_millis};
+pub use self::state::{Distrust, Trust};

@@ -1,0 +1,164 @@
+//! Keys that were there first are not ours. Before a map is claimed, this looks for them.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+
+use super::fields::Entry;
+use super::{ABANDONED_AFTER, KeySet, Ownership};
+use crate::mapping::claim::Claim;
+use crate::mapping::map::Map;
+use crate::mapping::schema::Schema;
+use crate::redis::RedisError;
+use crate::resp::Frame;
+use crate::store::key_scan::KeyScan;
+use crate::store::shards::{Shard, Shards};
+use crate::trust::record::Record;
+use crate::{resp, sabotage};
+
+const RECLAIM_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Someone else's key, and the map that would take it.
+pub type Found = (Bytes, Arc<Map>);
+
+pub fn complaint((name, map): &Found) -> String {
+    format!(
+        "{}: map '{}' matches keys that were in Redis first, such as '{}'. Change the pattern, \
+         list them in plain_keys, or start once with --purge-existing-keys to delete them",
+        map.config.origin,
+        map.config.key,
+        name.escape_ascii()
+    )
+}
+
+pub async fn foreign_keys(
+    ownership: &Ownership,
+    shards: &Shards,
+    schema: &Arc<Schema>,
+) -> Result<Vec<Found>, RedisError> {
+    let record = Record::read(shards).await?;
+    ownership.observe(&record.owned);
+    let mut standing = Standing(Entry::read_all(&record.owned));
+    let mut maps = unchecked_maps(ownership, schema);
+    maps.iter().for_each(|map| standing.warn_if_matching_has_changed(map));
+    let unattended = !maps.is_empty() && is_unattended(shards, &record, &standing).await?;
+    maps.retain(|map| unattended || !standing.includes(map));
+
+    let mut scan = KeyScan::new(schema.clone(), maps);
+    let (mut unclaimed, mut lasting) = (Vec::<Found>::new(), Vec::<Found>::new());
+    while !scan.is_done() && !scan.maps.is_empty() {
+        let page = scan.page(shards).await?.into_iter();
+        let (claimed, others): (Vec<_>, _) =
+            page.partition(|(name, map)| standing.takes(name, map));
+        keep_one_for_each_map(others, &mut scan, &mut unclaimed);
+        if unattended {
+            keep_one_for_each_map(without_expiry(shards, claimed).await?, &mut scan, &mut lasting);
+        }
+    }
+    // A proxy that started beside this one may have claimed the pattern and stored since.
+    // And if Redis has evicted the whole record, the proxies that are running soon put it back.
+    let deadline = Instant::now() + RECLAIM_PATIENCE;
+    while !unclaimed.is_empty() {
+        let fields = Record::read(shards).await?.owned;
+        standing = Standing(Entry::read_all(&fields));
+        unclaimed.retain(|(name, map)| !standing.takes(name, map));
+        if !fields.is_empty() || Instant::now() > deadline {
+            break;
+        }
+        tokio::time::sleep(RECLAIM_PATIENCE / 200).await;
+    }
+    Ok([unclaimed, lasting].concat())
+}
+
+/// Leaves out maps whose keys this proxy holds already, or has been told to purge.
+fn unchecked_maps(ownership: &Ownership, schema: &Schema) -> Vec<Arc<Map>> {
+    let state = ownership.state.lock();
+    let mut held: HashSet<_> = state.schema.maps().map(|map| KeySet::of(map)).collect();
+    held.retain(|keys| state.taken.contains(keys));
+    let is_unchecked = |map: &&Arc<Map>| {
+        !held.contains(&KeySet::of(map)) && !state.may_purge.contains(&map.config.key)
+    };
+    schema.maps().filter(is_unchecked).cloned().collect()
+}
+
+fn keep_one_for_each_map(keys: Vec<Found>, scan: &mut KeyScan, found: &mut Vec<Found>) {
+    for (name, map) in keys {
+        if scan.maps.extract_if(.., |other| Arc::ptr_eq(other, &map)).count() > 0 {
+            found.push((name, map));
+        }
+    }
+}
+
+/// Whether claims stand only because no proxy has been running to end them. The application may
+/// have gone back to using Redis directly meanwhile.
+async fn is_unattended(
+    shards: &Shards,
+    record: &Record,
+    standing: &Standing,
+) -> Result<bool, RedisError> {
+    if standing.0.is_empty() || record.has_leader() || !sabotage::holds("unattended-claim") {
+        return Ok(false);
+    }
+    let Shard { link, names, .. } = shards.home();
+    let values = link.call(&["HVALS", &names.owned]).await?;
+    let times = values.items().iter().filter_map(|value| value.text()?.parse::<i64>().ok());
+    let last_seen = times.max().unwrap_or(0).max(record.lease_until_ms);
+    Ok(record.now_us / 1000 - last_seen > ABANDONED_AFTER.as_millis() as i64)
+}
+
+/// Every copy expires, so these are no copies.
+async fn without_expiry(shards: &Shards, keys: Vec<Found>) -> Result<Vec<Found>, RedisError> {
+    let commands: Vec<_> =
+        keys.iter().map(|(name, _)| resp::command(&[b"PTTL", &name[..]])).collect();
+    let asking =
+        keys.iter().zip(&commands).map(|((name, _), ask)| shards.of(name).link.exchange(ask));
+    let lives = join_all(asking.collect::<Vec<_>>()).await;
+    let mut lasting = Vec::new();
+    for (key, life) in keys.into_iter().zip(lives) {
+        if life? == Frame::Integer(-1) {
+            lasting.push(key);
+        }
+    }
+    Ok(lasting)
+}
+
+/// What the ownership record holds.
+struct Standing(Vec<Entry>);
+
+impl Standing {
+    fn claims(&self) -> impl Iterator<Item = &Claim> {
+        self.0.iter().filter_map(|entry| entry.claim.as_ref())
+    }
+
+    /// Whether only proxies of the first release have claimed the map's pattern.
+    fn is_from_first_release(&self, map: &Map) -> bool {
+        let signature = map.pattern.signature();
+        let mut alike = self.0.iter().filter(|entry| entry.signature == signature).peekable();
+        alike.peek().is_some() && alike.all(|entry| entry.claim.is_none())
+    }
+
+    /// Whether every key of the map is the proxies' already.
+    fn includes(&self, map: &Map) -> bool {
+        let wanted = Claim::of(map);
+        self.claims().any(|claim| claim.includes(&wanted))
+            || self.is_from_first_release(map) && !map.pattern.matches_more_than_first_release()
+    }
+
+    fn takes(&self, key: &[u8], map: &Map) -> bool {
+        self.claims().any(|claim| claim.takes(key))
+            || self.is_from_first_release(map) && map.pattern.matched_in_first_release(key)
+    }
+
+    fn warn_if_matching_has_changed(&self, map: &Map) {
+        if map.pattern.stops_at_colons() && self.is_from_first_release(map) {
+            tracing::warn!(
+                "map '{}' last ran under a release in which its text could hold ':'. Text now \
+                 stops there; write <name...> for a column whose values hold one",
+                map.config.key
+            );
+        }
+    }
+}
