@@ -1,6 +1,7 @@
 -- A script runs with these files in front of it, so their top-level locals are its globals.
 local shared = {
   'src/store/lua/cluster.lua',
+  'src/store/lua/arguments.lua',
   'src/store/lua/prelude.lua',
   'src/follower/lua/lease.lua',
   'src/engine/aside/lua/ledger.lua',

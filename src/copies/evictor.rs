@@ -146,7 +146,9 @@ impl Dropping for Lives<'_> {
 
 async fn set_lives(shard: &Shard, lives: Vec<(&Key, Duration)>) -> Result<Vec<i64>, RedisError> {
     let mut call = shard.call(&EVICT);
-    lives.iter().fold(&mut call, |call, (key, life)| call.key(&key.name).number(life.as_millis()));
+    for (key, life) in lives {
+        call.key(&key.name).argument("life_ms", life);
+    }
     Ok(vec![shard.run(&call).await?.integer().unwrap_or(0)])
 }
 
@@ -163,7 +165,9 @@ async fn tell_other_shards(shards: &Shards, names: &[&Bytes]) {
         let elsewhere: Vec<_> = names.iter().filter(|name| shards.place(name) != place).collect();
         if !elsewhere.is_empty() && !shard.link.is_closed() {
             let mut call = shard.call(&EVICT);
-            elsewhere.into_iter().fold(&mut call, |call, name| call.key(name).number(0));
+            for name in elsewhere {
+                call.key(name).argument("life_ms", Duration::ZERO);
+            }
             telling.push(async move { shard.run(&call).await });
         }
     }

@@ -2,16 +2,20 @@
 
 use std::time::Duration;
 
-use bytes::Bytes;
-
 use super::scripts::{ACQUIRE, FILL, GIVE_BACK};
-use crate::mapping::map::{Key, Layout};
+use crate::mapping::map::Key;
 use crate::mapping::ops::Value;
 use crate::redis::RedisError;
 use crate::resp::Frame;
-use crate::store::scripts::{Copy, MAX_KEYS, new_token, push_copies, split_into_calls};
+pub use crate::store::encoding::decode_copy as value;
+use crate::store::encoding::{Copy, Shape, decode_copy, push_copies, push_shapes};
 use crate::store::shards::Shard;
+use crate::store::{new_token, split_into_calls};
 use crate::trust::epoch::Epoch;
+
+// What lua/acquire.lua answers in place of a copy's life.
+const GRANTED: i64 = -1;
+const LOADING: i64 = -2;
 
 pub enum Acquired {
     /// The value, or the row's absence, and the life that the copy has left.
@@ -37,12 +41,8 @@ impl PartialEq for Token {
 
 /// Fails if Redis is out of reach or in another epoch.
 pub async fn acquire(epoch: &Epoch, keys: &[&Key]) -> Result<Vec<Acquired>, RedisError> {
-    let mut answers = Vec::new();
-    for keys in keys.chunks(MAX_KEYS) {
-        let acquire = |shard, keys| acquire_on(shard, epoch, keys);
-        answers.extend(epoch.links.shards.scatter(keys.to_vec(), |key| &key.name, acquire).await?);
-    }
-    Ok(answers)
+    let acquire = |shard, keys| acquire_on(shard, epoch, keys);
+    epoch.links.shards.scatter(keys.to_vec(), |key| &key.name, acquire).await
 }
 
 async fn acquire_on(
@@ -51,10 +51,10 @@ async fn acquire_on(
     keys: Vec<&Key>,
 ) -> Result<Vec<Acquired>, RedisError> {
     let granted = new_token();
-    let shapes: Vec<_> = keys.iter().map(|k| if k.map.is_hash() { b'h' } else { b's' }).collect();
     let mut call = shard.call(&ACQUIRE);
-    call.arg(&epoch.id).arg(&granted).arg(shapes);
-    keys.iter().fold(&mut call, |call, key| call.key(&key.name));
+    call.keys(keys.iter().map(|key| &key.name));
+    call.argument("epoch", &epoch.id).argument("token", &granted);
+    push_shapes(&mut call, keys.iter().map(|key| Shape::of(&key.map)));
     let answers = decode(&shard.run(&call).await?, &keys, granted.as_bytes());
     answers.ok_or_else(|| RedisError::unavailable("the epoch has ended"))
 }
@@ -66,32 +66,14 @@ fn decode(reply: &Frame, keys: &[&Key], granted: &[u8]) -> Option<Vec<Acquired>>
     let decode = |key: &&Key| {
         Some(match items.next()?.integer()? {
             life @ 0.. => {
-                Acquired::Copy(value(key, items.next()?), Duration::from_millis(life as u64))
+                Acquired::Copy(decode_copy(key, items.next()?), Duration::from_millis(life as u64))
             }
-            -1 => Acquired::Granted(token(granted)?),
-            -2 => Acquired::Loading(token(items.next()?.bytes()?)?),
+            GRANTED => Acquired::Granted(token(granted)?),
+            LOADING => Acquired::Loading(token(items.next()?.bytes()?)?),
             _ => Acquired::Busy,
         })
     };
     keys.iter().map(decode).collect()
-}
-
-/// Copies the bytes out of the reply, which the local cache must not keep alive.
-pub fn value(key: &Key, copy: &Frame) -> Option<Value> {
-    match (copy, &key.map.layout) {
-        (Frame::String(string), _) => Some(Value::String(Bytes::copy_from_slice(string))),
-        (Frame::Array(items), Layout::Hash(members)) => {
-            // Redis keeps the order only of small hashes, and cold and warm must answer alike.
-            let mut pairs = items.chunks_exact(2).cycle();
-            let field = |(name, _): &(Bytes, usize)| {
-                let pair =
-                    pairs.by_ref().take(items.len() / 2).find(|p| p[0].bytes() == Some(name))?;
-                Some((name.clone(), Bytes::copy_from_slice(pair[1].bytes()?)))
-            };
-            Some(Value::Hash(members.iter().filter_map(field).collect()))
-        }
-        _ => None,
-    }
 }
 
 pub struct Filling<'a> {
@@ -130,7 +112,7 @@ async fn fill_on(
     let call = |script, stores: bool| {
         let mut call = shard.call(script);
         let tokens: Vec<_> = fillings.iter().flat_map(|filling| filling.token.text).collect();
-        call.arg(&epoch.id).arg(tokens);
+        call.argument("epoch", &epoch.id).argument("tokens", tokens);
         let copies = fillings.iter().map(|Filling { key, token, copy }| {
             let copy = copy.filter(|_| stores).map(|(value, life)| Copy {
                 value,

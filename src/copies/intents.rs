@@ -15,8 +15,9 @@ use crate::mapping::ops::Value;
 use crate::redis::RedisError;
 use crate::resp::Frame;
 use crate::sabotage;
-use crate::store::scripts::{Copy, MAX_KEYS, new_token, push_copies, split_into_calls};
+use crate::store::encoding::{Copy, push_copies};
 use crate::store::shards::{Shard, Shards};
+use crate::store::{MAX_KEYS, new_token, split_into_calls};
 use crate::trust::epoch::Epoch;
 
 const SHORTEST_INTENT: Duration = Duration::from_secs(30);
@@ -84,7 +85,7 @@ impl Intents {
     }
 
     /// Returns how many intents Redis had lost.
-    async fn try_finish(&self, copies: &[Option<NewCopy>]) -> Result<i64, Failure> {
+    async fn try_finish(&self, copies: &[Option<NewCopy>]) -> Result<usize, Failure> {
         let mut lost = 0;
         let value = |nth: usize| copies.get(nth)?.as_ref()?.value.as_ref();
         let sizes = (0..self.keys.len()).map(|nth| value(nth).map_or(0, Value::size));
@@ -131,8 +132,8 @@ impl Dropping for Begin<'_> {
 impl Begin<'_> {
     async fn send(&self, shard: &Shard, keys: Vec<&Key>) -> Result<Vec<i64>, RedisError> {
         let mut call = shard.call(&BEGIN);
-        call.arg(&self.intents.token).number(self.intents.life.as_millis());
-        keys.iter().fold(&mut call, |call, key| call.key(&key.name));
+        call.argument("token", &self.intents.token).argument("life_ms", self.intents.life);
+        call.keys(keys.iter().map(|key| &key.name));
         Ok(vec![shard.run(&call).await?.integer().unwrap_or(0); keys.len()])
     }
 }
@@ -146,13 +147,13 @@ struct Finish<'a> {
 
 impl Dropping for Finish<'_> {
     /// How many intents Redis had lost.
-    type Output = i64;
+    type Output = usize;
 
     fn keys(&self) -> impl Iterator<Item = &Key> {
         self.intents.keys[self.range.clone()].iter()
     }
 
-    async fn run(&self, shards: &Shards) -> Result<i64, RedisError> {
+    async fn run(&self, shards: &Shards) -> Result<usize, RedisError> {
         self.intents
             .evictor
             .listener
@@ -173,16 +174,15 @@ impl Finish<'_> {
         shard: &Shard,
         keys: Vec<(usize, &Key)>,
         epoch: Option<&Epoch>,
-    ) -> Result<Vec<i64>, RedisError> {
+    ) -> Result<Vec<usize>, RedisError> {
         let reply = match self.send(shard, &keys, self.copies, epoch).await {
             Err(error) if error.has_code(&["OOM"]) => self.send(shard, &keys, &[], epoch).await?,
             result => result?,
         };
-        let mut numbers = reply.items().iter().filter_map(Frame::integer);
-        let lost = numbers.next().unwrap_or(0);
-        let refused = numbers.filter_map(|position| keys.get(position as usize - 1));
-        refused.for_each(|(_, key)| key.map.stats.refused_stores.add(1));
-        Ok(vec![lost])
+        for (_, key) in reply.refused.iter().filter_map(|&place| keys.get(place)) {
+            key.map.stats.refused_stores.add(1);
+        }
+        Ok(vec![reply.lost_intents])
     }
 
     async fn send(
@@ -191,14 +191,13 @@ impl Finish<'_> {
         keys: &[(usize, &Key)],
         copies: &[Option<NewCopy>],
         epoch: Option<&Epoch>,
-    ) -> Result<Frame, RedisError> {
+    ) -> Result<Finished, RedisError> {
         let Intents { is_followed, token, begun_at_ms, .. } = self.intents;
         let mut call = shard.call(if copies.is_empty() { &FINISH_BY_DROPPING } else { &FINISH });
         let written =
             |nth: usize| copies.get(nth).and_then(Option::as_ref).is_some_and(|copy| copy.written);
-        let awaited: Vec<_> =
-            keys.iter().map(|&(nth, _)| b'0' + u8::from(*is_followed && written(nth))).collect();
-        call.arg(token).arg(epoch.map_or("", |epoch| &epoch.id)).arg(awaited);
+        call.argument("token", token).argument("epoch", epoch.map(|epoch| &epoch.id));
+        call.flags("followed", keys.iter().map(|&(nth, _)| *is_followed && written(nth)));
         // A map that is not vouched for may have a new trigger, which can change any of the rows.
         let all = &self.intents.keys;
         let trusted = epoch.is_some_and(|epoch| all.iter().all(|key| epoch.vouches_for(&key.map)));
@@ -212,6 +211,22 @@ impl Finish<'_> {
             (key, copy)
         };
         push_copies(&mut call, keys.iter().map(copy_of).collect());
-        shard.run(&call).await
+        Ok(Finished::parse(&shard.run(&call).await?))
+    }
+}
+
+/// The reply of lua/finish.lua.
+struct Finished {
+    lost_intents: usize,
+    /// The places of the keys whose copies were not stored.
+    refused: Vec<usize>,
+}
+
+impl Finished {
+    fn parse(reply: &Frame) -> Self {
+        let mut numbers = reply.items().iter().filter_map(Frame::integer).map(|n| n as usize);
+        let lost_intents = numbers.next().unwrap_or(0);
+        // Lua counts from 1.
+        Self { lost_intents, refused: numbers.filter_map(|n| n.checked_sub(1)).collect() }
     }
 }

@@ -21,7 +21,7 @@ use crate::mapping::map::Key;
 use crate::mapping::unit::Mark;
 use crate::redis::RedisError;
 use crate::resp::Frame;
-use crate::store::scripts::{MAX_KEYS, new_token};
+use crate::store::scripts::new_token;
 use crate::store::shards::Shard;
 use crate::trust::Trust;
 use crate::trust::heartbeat::Heartbeats;
@@ -41,7 +41,7 @@ impl Marks {
     pub async fn set(&self, keys: &[&Key]) -> Result<Vec<Option<Mark>>, Failure> {
         // Otherwise a change from before the WATCH could still remove the mark.
         self.await_sql_writes(keys).await;
-        run_watch(&self.trust, keys, &new_token()).await
+        run_watch(&self.trust, keys, Some(&new_token())).await
     }
 
     /// Returns once the SQL writes that have committed have removed these keys' marks.
@@ -56,7 +56,7 @@ impl Marks {
 
     /// The marks that the keys have now. Call it once no other write to them can come before EXEC's.
     pub async fn read(&self, keys: Vec<&Key>) -> Result<HashMap<Bytes, Mark>, Failure> {
-        let marks = run_watch(&self.trust, &keys, "").await?;
+        let marks = run_watch(&self.trust, &keys, None).await?;
         Ok(keys
             .iter()
             .zip(marks)
@@ -65,7 +65,7 @@ impl Marks {
     }
 
     pub async fn remove(&self, keys: &[&Key]) -> Result<(), Failure> {
-        for keys in keys.chunks(MAX_KEYS) {
+        if !keys.is_empty() {
             self.trust.links()?.shards.scatter(keys.to_vec(), |key| &key.name, end_on).await?;
         }
         Ok(())
@@ -79,42 +79,42 @@ fn following_epoch(trust: &Trust, key: &Key) -> Option<String> {
 
 async fn end_on(shard: &Shard, keys: Vec<&Key>) -> Result<Vec<()>, RedisError> {
     let mut call = shard.call(&END_WATCHES);
-    keys.iter().for_each(|key| _ = call.key(&key.name));
+    call.keys(keys.iter().map(|key| &key.name));
     shard.run(&call).await.map(|_| Vec::new())
 }
 
 async fn run_watch(
     trust: &Trust,
     keys: &[&Key],
-    token: &str,
+    new_mark: Option<&str>,
 ) -> Result<Vec<Option<Mark>>, Failure> {
-    let mut marks = Vec::with_capacity(keys.len());
-    for keys in keys.chunks(MAX_KEYS) {
-        let links = trust.links()?;
-        let run = |shard, keys| run_watch_on(shard, keys, token);
-        let found = links.shards.scatter(keys.to_vec(), |key| &key.name, run).await?;
-        // A change may have gone unseen between two epochs, so a mark holds only within one.
-        let mark = |(key, token): (&&Key, &Frame)| {
-            let identity = (token.bytes()?, following_epoch(trust, key));
-            Some(Mark(foldhash::quality::FixedState::default().hash_one(identity)))
-        };
-        marks.extend(keys.iter().zip(&found).map(mark));
+    if keys.is_empty() {
+        return Ok(Vec::new());
     }
-    Ok(marks)
+    let links = trust.links()?;
+    let run = |shard, keys| run_watch_on(shard, keys, new_mark);
+    let tokens = links.shards.scatter(keys.to_vec(), |key| &key.name, run).await?;
+    // A change may have gone unseen between two epochs, so a mark holds only within one.
+    let mark = |(key, token): (&&Key, Option<Bytes>)| {
+        let identity = (token?, following_epoch(trust, key));
+        Some(Mark(foldhash::quality::FixedState::default().hash_one(identity)))
+    };
+    Ok(keys.iter().zip(tokens).map(mark).collect())
 }
 
 async fn run_watch_on(
     shard: &Shard,
     keys: Vec<&Key>,
-    token: &str,
-) -> Result<Vec<Frame>, RedisError> {
+    new_mark: Option<&str>,
+) -> Result<Vec<Option<Bytes>>, RedisError> {
     let mut call = shard.call(&WATCH);
-    let is_behind: Vec<_> =
-        keys.iter().map(|key| b'0' + u8::from(key.map.queues_writes())).collect();
-    call.arg(token).arg(is_behind);
-    keys.iter().for_each(|key| _ = call.key(&key.name));
+    call.argument("new_mark", new_mark);
+    call.flags("write_behind", keys.iter().map(|key| key.map.queues_writes()));
+    call.keys(keys.iter().map(|key| &key.name));
     match shard.run(&call).await? {
-        Frame::Array(marks) if marks.len() == keys.len() => Ok(marks),
+        Frame::Array(marks) if marks.len() == keys.len() => {
+            Ok(marks.iter().map(|mark| mark.bytes().cloned()).collect())
+        }
         _ => Err(RedisError::unavailable("an odd reply to the watch script")),
     }
 }

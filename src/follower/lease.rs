@@ -12,6 +12,7 @@ use super::scripts::{INVALIDATE, RECORD, SUCCEED, SWEEP};
 use crate::backends::Backends;
 use crate::redis::{Call, Pause, Script};
 use crate::resp::Frame;
+use crate::store::notice::Notice;
 use crate::store::scripts::{MAX_KEYS, new_token};
 use crate::store::shards::{Shard, Shards};
 use crate::trust::record::fingerprints;
@@ -19,9 +20,6 @@ use crate::trust::record::fingerprints;
 /// A call in doubt costs a purge, so the follower waits for Redis far longer than a client would.
 const REDIS_PATIENCE: Duration = Duration::from_secs(10);
 const SHORTEST_LEASE: Duration = Duration::from_secs(1);
-// States of the lease, as lease.lua numbers them.
-const DEPOSED: i64 = 0;
-const BROKEN: i64 = 2;
 
 #[derive(Debug, thiserror::Error)]
 #[error("another proxy is the follower")]
@@ -40,15 +38,6 @@ pub struct Lease {
     pub renewed: Instant,
     /// Set when Redis has lost the record, and it was started afresh.
     pub reset: bool,
-}
-
-/// What the proxies are told of an edit.
-#[derive(Clone, Copy)]
-pub enum Announce {
-    Nothing,
-    NewEpoch,
-    Heartbeat,
-    Election,
 }
 
 impl Lease {
@@ -72,33 +61,34 @@ impl Lease {
 
     /// The first call, if the lease is free, takes it and empties the record.
     pub async fn renew(&mut self) -> anyhow::Result<()> {
-        self.edit(Announce::Nothing, &[]).await
+        self.edit(None, &[]).await
     }
 
     /// An empty value removes its field. If the record was lost, nothing is edited.
     pub async fn edit(
         &mut self,
-        announce: Announce,
+        notice: Option<Notice<'_>>,
         fields: &[(&str, &str)],
     ) -> anyhow::Result<()> {
-        let notice = match announce {
-            Announce::Nothing => "",
-            Announce::NewEpoch => "E",
-            Announce::Heartbeat => "B",
-            Announce::Election => "L",
-        };
         let mut calls = self.call_all(&RECORD);
         for call in &mut calls {
-            fields.iter().fold(call.arg(notice), |call, (field, value)| call.arg(field).arg(value));
+            call.argument("notice", notice.map(Notice::letter));
+            for (field, value) in fields {
+                call.argument("field", field).argument("value", value);
+            }
         }
         self.run(&calls).await.map(drop)
     }
 
     pub async fn invalidate(&mut self, keys: &[(Bytes, Bytes)]) -> anyhow::Result<()> {
+        // Every shard gets a call, even one with no keys, since each call moves `step` on.
         for chunk in keys.chunks(MAX_KEYS) {
             let mut calls = self.call_all(&INVALIDATE);
-            for (name, token) in chunk {
-                calls[self.shards.place(name)].key(name).arg(token);
+            let split = self.shards.split(chunk.iter().map(|key| (key, self.shards.place(&key.0))));
+            for (call, keys) in calls.iter_mut().zip(split) {
+                for (name, token) in keys {
+                    call.key(name).argument("token", token);
+                }
             }
             self.run(&calls).await?;
         }
@@ -108,9 +98,11 @@ impl Lease {
     /// Takes the record over as it is, and returns the maps that it vouches for.
     pub async fn succeed(&mut self, predecessor: &str) -> anyhow::Result<HashSet<u64>> {
         let mut calls = self.call_all(&SUCCEED);
-        calls.iter_mut().for_each(|call| _ = call.arg(predecessor));
+        for call in &mut calls {
+            call.argument("predecessor", predecessor);
+        }
         let replies = self.run(&calls).await?;
-        let records: Vec<_> = replies.iter().filter_map(|reply| reply.items().get(2)).collect();
+        let records: Vec<_> = replies.iter().filter_map(|reply| reply.record.as_ref()).collect();
         // The predecessor stopped in the middle of an edit.
         if records.windows(2).any(|pair| pair[0].field("epoch") != pair[1].field("epoch")) {
             self.empty_all().await?;
@@ -125,7 +117,7 @@ impl Lease {
         let mut cursors = self.sweep_cursors.iter();
         let sweeps = self.shards.run_on_all(|shard| {
             let mut call = shard.call(&SWEEP);
-            call.arg(cursors.next().map_or(&b"0"[..], |cursor| cursor));
+            call.argument("cursor", cursors.next().map_or(&b"0"[..], |cursor| cursor));
             call
         });
         let next: Option<_> = sweeps.await?.iter().map(|reply| reply.bytes().cloned()).collect();
@@ -138,19 +130,17 @@ impl Lease {
         let (last_step, epoch) = (std::mem::replace(&mut self.step, new_token()), new_token());
         let call = |shard: &Shard| {
             let mut call = shard.call(script);
-            call.arg(&self.name)
-                .number(self.length.as_millis())
-                .arg(&last_step)
-                .arg(&self.step)
-                .arg(&epoch);
+            call.argument("follower", &self.name).argument("lease_ms", self.length);
+            call.argument("last_step", &last_step).argument("next_step", &self.step);
+            call.argument("new_epoch", &epoch);
             call
         };
         self.shards.all.iter().map(call).collect()
     }
 
-    async fn run(&mut self, calls: &[Call]) -> anyhow::Result<Vec<Frame>> {
+    async fn run(&mut self, calls: &[Call]) -> anyhow::Result<Vec<Reply>> {
         let replies = self.send(calls).await?;
-        let emptied = replies.iter().filter(|reply| state(reply) == BROKEN).count();
+        let emptied = replies.iter().filter(|reply| reply.state == State::Emptied).count();
         self.reset |= emptied > 0;
         if (1..replies.len()).contains(&emptied) {
             self.empty_all().await?;
@@ -160,32 +150,63 @@ impl Lease {
 
     /// The records stand or fall together.
     async fn empty_all(&mut self) -> anyhow::Result<()> {
-        (self.step, self.reset) = (new_token(), true);
-        let calls = self.call_all(&RECORD);
+        // A step that no record holds makes each shard empty its own.
+        self.step = new_token();
+        self.reset = true;
+        let mut calls = self.call_all(&RECORD);
+        for call in &mut calls {
+            call.argument("notice", "");
+        }
         self.send(&calls).await.map(drop)
     }
 
-    async fn send(&mut self, calls: &[Call]) -> anyhow::Result<Vec<Frame>> {
+    async fn send(&mut self, calls: &[Call]) -> anyhow::Result<Vec<Reply>> {
         self.pause.sit_out().await;
         let mut sending: Vec<_> =
             self.shards.all.iter().zip(calls).map(|(shard, call)| call.run(&shard.link)).collect();
-        let mut replies = Vec::new();
+        let mut replies = Vec::<Reply>::new();
         // Rivals meet at the home shard, so that no two win a part of the Cluster each.
         let others = sending.split_off(if self.is_held { calls.len() } else { 1 });
         for wave in [sending, others] {
             for reply in join_all(wave).await {
-                replies.push(reply?);
+                replies.push(Reply::parse(&reply?));
             }
-            if replies.iter().any(|reply| state(reply) == DEPOSED) {
+            if replies.iter().any(|reply| reply.state == State::Deposed) {
                 bail!(Deposed);
             }
         }
-        let now_us = replies[0].items().get(1).and_then(Frame::integer).unwrap_or(0);
-        (self.now_us, self.renewed, self.is_held) = (now_us, Instant::now(), true);
+        self.now_us = replies[0].now_us;
+        self.renewed = Instant::now();
+        self.is_held = true;
         Ok(replies)
     }
 }
 
-fn state(reply: &Frame) -> i64 {
-    reply.items().first().and_then(Frame::integer).unwrap_or(DEPOSED)
+/// What one shard answers to a script that starts with lua/lease.lua.
+struct Reply {
+    state: State,
+    now_us: i64,
+    /// The trust record, from `succeed` only.
+    record: Option<Frame>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    /// Another proxy is the follower.
+    Deposed,
+    Intact,
+    /// The record was not as this follower left it, and has been emptied.
+    Emptied,
+}
+
+impl Reply {
+    fn parse(reply: &Frame) -> Self {
+        let number = |nth: usize| reply.items().get(nth).and_then(Frame::integer).unwrap_or(0);
+        let state = match number(0) {
+            1 => State::Intact,
+            2 => State::Emptied,
+            _ => State::Deposed,
+        };
+        Self { state, now_us: number(1), record: reply.items().get(2).cloned() }
+    }
 }

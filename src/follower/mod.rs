@@ -20,7 +20,7 @@ use std::time::Duration;
 use anyhow::{anyhow, bail};
 use tokio_util::sync::CancellationToken;
 
-use self::lease::{Announce, Deposed, Lease};
+use self::lease::{Deposed, Lease};
 pub use self::slot::Opening;
 use self::stream::Stream;
 use self::term::Term;
@@ -31,6 +31,7 @@ use crate::copies::evictor::ChangeListener;
 use crate::postgres::{DbError, publication};
 use crate::resp::Frame;
 use crate::sabotage;
+use crate::store::notice::Notice;
 use crate::store::scripts::new_token;
 use crate::trust::record::Record;
 
@@ -129,8 +130,9 @@ impl Follower {
             let vacate = [("lease_until", "0"), ("handover", ""), ("heir", "")];
             // An heir that has one shard's record needs the offer to stand on the others.
             let deposed = outcome.as_ref().is_err_and(anyhow::Error::is::<Deposed>);
-            let _ =
-                lease.edit(Announce::Election, if deposed { &vacate[..1] } else { &vacate }).await;
+            let _ = lease
+                .edit(Some(Notice::Election), if deposed { &vacate[..1] } else { &vacate })
+                .await;
         }
         outcome
     }

@@ -11,13 +11,14 @@ use tokio_util::sync::CancellationToken;
 
 use super::beat::{Heartbeat, beat, check_stream, warn_of_anothers_publication};
 use super::changes::{Changes, Decoder};
-use super::lease::{Announce, Lease};
+use super::lease::Lease;
 use super::stream::Stream;
 use super::visibility::Snapshot;
 use super::vouching::Vouching;
 use crate::backends::Backends;
 use crate::mapping::schema::Schema;
 use crate::sabotage;
+use crate::store::notice::Notice;
 use crate::store::scripts::MAX_KEYS;
 use crate::trust::heartbeat;
 use crate::trust::record::Record;
@@ -91,7 +92,7 @@ impl<'a> Term<'a> {
         }
         self.vouching.settling.abandon();
         if self.stream.is_some() {
-            self.lease.edit(Announce::Election, &[("handover", "1")]).await?;
+            self.lease.edit(Some(Notice::Election), &[("handover", "1")]).await?;
             // The slot must live until it is copied. The heir ends this by taking the lease.
             while self.lease.shards.count_proxies().await? > 1 {
                 self.next_beat = self.next_beat.min(Instant::now() + POLL);
@@ -105,7 +106,7 @@ impl<'a> Term<'a> {
     async fn introduce(&mut self) -> anyhow::Result<()> {
         let slot = self.stream.as_ref().map_or("", |stream| &stream.slot);
         let bound = self.backends.config.get().changes.max_staleness.as_micros().to_string();
-        self.lease.edit(Announce::Nothing, &[("slot", slot), ("max_staleness", &bound)]).await?;
+        self.lease.edit(None, &[("slot", slot), ("max_staleness", &bound)]).await?;
         let record = Record::read(&self.lease.shards).await?;
         // The next term's slot waits for the writes that began under the old layout.
         ensure!(!record.is_moving, "the Cluster is resharding or failing over");
@@ -123,7 +124,7 @@ impl<'a> Term<'a> {
         };
         // A beat that is under way would take the loss of the old slot for a failover.
         self.beat.shutdown().await;
-        self.lease.edit(Announce::Nothing, &[("slot", &successor.slot)]).await?;
+        self.lease.edit(None, &[("slot", &successor.slot)]).await?;
         self.stream = Some(successor);
         self.decoder.start_over();
         tracing::info!("renewed the WAL stream for a newly published table");
@@ -253,7 +254,7 @@ impl<'a> Term<'a> {
         if at_us > self.as_of_us && self.backends.schema.rebind().await.is_ok() {
             self.follow_schema().await?;
             self.as_of_us = at_us;
-            self.lease.edit(Announce::Heartbeat, &[("as_of", &at_us.to_string())]).await?;
+            self.lease.edit(Some(Notice::Heartbeat), &[("as_of", &at_us.to_string())]).await?;
         }
         Ok(())
     }

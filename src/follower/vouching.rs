@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use metrics::counter;
 
-use super::lease::{Announce, Lease};
+use super::lease::Lease;
 use super::settling::Settling;
 use crate::backends::Backends;
 use crate::copies::evictor::ChangeListener;
 use crate::mapping::map::Map;
 use crate::mapping::schema::Schema;
 use crate::store::key_scan::KeyScan;
+use crate::store::notice::Notice;
 use crate::trust::record::map_field;
 
 pub struct Vouching {
@@ -65,7 +66,7 @@ impl Vouching {
         }
         lease
             .edit(
-                Announce::NewEpoch,
+                Some(Notice::NewEpoch),
                 &fields.iter().map(|field| (field.as_str(), "")).collect::<Vec<_>>(),
             )
             .await
@@ -127,7 +128,7 @@ impl Vouching {
             .iter()
             .zip(&scan.maps)
             .map(|(field, map)| (field.as_str(), map.config.key.as_str()));
-        lease.edit(Announce::NewEpoch, &fields.collect::<Vec<_>>()).await?;
+        lease.edit(Some(Notice::NewEpoch), &fields.collect::<Vec<_>>()).await?;
         self.vouched.extend(scan.maps.iter().map(|map| map.fingerprint));
         counter!("throughline_purges_total").increment(1);
         tracing::info!(maps = scan.maps.len(), keys = deleted, "purged");

@@ -1,4 +1,9 @@
 //! Calls to Lua scripts.
+//!
+//! Each argument has a name on both sides: Rust says `call.argument("epoch", id)` and Lua reads
+//! `argument('epoch')`. Only the values are sent, so debug builds check that the two sides agree.
+
+use std::time::Duration;
 
 use super::error::RedisError;
 use super::link::Link;
@@ -8,6 +13,7 @@ pub struct Script {
     name: &'static str,
     single: Source,
     clustered: Source,
+    signature: Signature,
 }
 
 struct Source {
@@ -23,6 +29,13 @@ pub struct Call {
     /// `None` on a single server. On a Cluster the keys go in ARGV, and this says whether the script
     /// tolerates keys that belong to another node.
     lenient: Option<bool>,
+    /// The names of the arguments so far. `None` if they are not checked.
+    names: Option<Vec<&'static str>>,
+}
+
+/// A value that can be passed to a script.
+pub trait Argument {
+    fn write(&self, out: &mut Writer);
 }
 
 #[derive(Default)]
@@ -42,13 +55,15 @@ impl Source {
 
 impl Script {
     pub fn new(name: &'static str, single: String, clustered: String) -> Self {
-        Self { name, single: Source::new(&single), clustered: Source::new(&clustered) }
+        let signature = Signature::of(&single);
+        Self { name, single: Source::new(&single), clustered: Source::new(&clustered), signature }
     }
 
     pub fn call(&'static self, lenient: Option<bool>) -> Call {
         let (keys, args) = Default::default();
-        let mut call = Call { script: self, keys, args, lenient };
-        call.arg(self.name);
+        let names = cfg!(debug_assertions).then(Vec::new);
+        let mut call = Call { script: self, keys, args, lenient, names };
+        call.args.push(self.name);
         call
     }
 }
@@ -59,7 +74,29 @@ impl Call {
         self
     }
 
+    pub fn keys(&mut self, keys: impl IntoIterator<Item = impl AsRef<[u8]>>) -> &mut Self {
+        for key in keys {
+            self.key(key);
+        }
+        self
+    }
+
+    pub fn argument(&mut self, name: &'static str, value: impl Argument) -> &mut Self {
+        if let Some(names) = &mut self.names {
+            names.push(name);
+        }
+        self.args.push(value);
+        self
+    }
+
+    /// One argument with a digit for each key, which Lua reads with `is_set`.
+    pub fn flags(&mut self, name: &'static str, flags: impl Iterator<Item = bool>) -> &mut Self {
+        self.argument(name, flags.map(|flag| b'0' + u8::from(flag)).collect::<Vec<_>>())
+    }
+
+    /// An argument with no name, which turns the check off for this call. Prefer `argument`.
     pub fn arg(&mut self, arg: impl AsRef<[u8]>) -> &mut Self {
+        self.names = None;
         self.args.push(arg.as_ref());
         self
     }
@@ -90,6 +127,9 @@ impl Call {
     }
 
     fn encode(&self, command: &str, script: &str) -> Vec<u8> {
+        if let Some(names) = &self.names {
+            debug_assert_eq!(self.script.signature.check(names), Ok(()), "{}", self.script.name);
+        }
         let mut out = Vec::with_capacity(96 + self.keys.bytes.len() + self.args.bytes.len());
         let mut writer = Writer::new(&mut out, Protocol::Resp2);
         let mut digits = itoa::Buffer::new();
@@ -113,8 +153,121 @@ impl Call {
 }
 
 impl Encoded {
-    fn push(&mut self, bytes: &[u8]) {
+    fn push(&mut self, value: impl Argument) {
         self.count += 1;
-        Writer::new(&mut self.bytes, Protocol::Resp2).bulk(bytes);
+        value.write(&mut Writer::new(&mut self.bytes, Protocol::Resp2));
+    }
+}
+
+macro_rules! arguments {
+    (bytes: $($bytes:ty),*; integers: $($integer:ty),*) => {
+        $(impl Argument for $bytes {
+            fn write(&self, out: &mut Writer) {
+                out.bulk(AsRef::<[u8]>::as_ref(self));
+            }
+        })*
+        $(impl Argument for $integer {
+            fn write(&self, out: &mut Writer) {
+                out.bulk(itoa::Buffer::new().format(*self).as_bytes());
+            }
+        })*
+    };
+}
+
+arguments!(bytes: [u8], Vec<u8>, str, String, bytes::Bytes; integers: i64, u64, u128, usize);
+
+/// `1` or `0`.
+impl Argument for bool {
+    fn write(&self, out: &mut Writer) {
+        out.bulk(if *self { b"1" } else { b"0" });
+    }
+}
+
+/// In whole milliseconds.
+impl Argument for Duration {
+    fn write(&self, out: &mut Writer) {
+        self.as_millis().write(out);
+    }
+}
+
+/// `None` is the empty string.
+impl<T: Argument> Argument for Option<T> {
+    fn write(&self, out: &mut Writer) {
+        match self {
+            Some(value) => value.write(out),
+            None => out.bulk(b""),
+        }
+    }
+}
+
+impl<T: Argument + ?Sized> Argument for &T {
+    fn write(&self, out: &mut Writer) {
+        T::write(self, out);
+    }
+}
+
+/// The arguments that a script reads, found in its text.
+#[derive(Default)]
+struct Signature {
+    /// Those read on lines that are not indented. They come first, once each and in this order.
+    fixed: Vec<String>,
+    /// Those read in loops and functions. One that is read on the same line as another, or on the
+    /// next, must directly follow it, and is listed with it.
+    repeated: Vec<(String, Option<String>)>,
+}
+
+impl Signature {
+    fn of(lua: &str) -> Self {
+        let (mut signature, mut previous) = (Self::default(), None);
+        for line in lua.lines().filter(|line| !line.trim_start().starts_with("--")) {
+            if !line.starts_with(' ') || !line.contains("argument('") {
+                previous = None;
+            }
+            for rest in line.split("argument('").skip(1) {
+                let name = rest.split('\'').next().unwrap_or_default().to_owned();
+                if line.starts_with(' ') {
+                    signature.repeated.push((name.clone(), previous.replace(name)));
+                } else {
+                    signature.fixed.push(name);
+                }
+            }
+        }
+        signature
+    }
+
+    fn check(&self, given: &[&str]) -> Result<(), String> {
+        let (fixed, repeated) = given.split_at(self.fixed.len().min(given.len()));
+        if self.fixed != fixed {
+            return Err(format!("the script starts with {:?}, not {fixed:?}", self.fixed));
+        }
+        let mut previous = None;
+        for &name in repeated {
+            let fits = |(known, follows): &(String, Option<String>)| {
+                known == name && (follows.is_none() || follows.as_deref() == previous)
+            };
+            if !self.repeated.iter().any(fits) {
+                return Err(format!("the script does not read '{name}' after {previous:?}"));
+            }
+            previous = Some(name);
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Signature;
+
+    #[test]
+    fn arguments_that_are_missing_unknown_or_out_of_order_are_caught() {
+        let signature = Signature::of(
+            "local epoch, token = argument('epoch'), argument('token')\n\
+             while has_arguments() do\n  set(argument('field'), argument('value'))\nend",
+        );
+        let fits = |names: &str| signature.check(&names.split(' ').collect::<Vec<_>>()).is_ok();
+        assert!(fits("epoch token") && fits("epoch token field value field value"));
+        for wrong in ["epoch", "token epoch", "epoch token life", "epoch token value field"] {
+            assert!(!fits(wrong), "{wrong}");
+        }
     }
 }

@@ -21,8 +21,8 @@ pub struct KeyCount {
 pub async fn count_keys(shards: &Shards) -> Result<KeyCount, RedisError> {
     let call = |shard: &Shard| {
         let (mut call, names) = (shard.call(&COUNT_KEYS), &shard.names);
-        names.queue_keys().iter().for_each(|key| _ = call.key(key));
-        call.key(&names.owned).key(&names.ledger).arg(&names.prefix);
+        call.keys(names.queue_keys());
+        call.key(&names.owned).key(&names.ledger).argument("prefix", &names.prefix);
         call
     };
     let replies = shards.run_on_all(call).await?;

@@ -4,10 +4,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_util::future::join_all;
+use futures_util::future::{OptionFuture, join_all};
 use metrics::{Histogram, counter, histogram};
 
-use super::scripts::Names;
+use super::limits::MAX_KEYS;
+use super::names::Names;
+use super::notice::Notice;
 use crate::redis::cluster::{Layout, Node, slot_of};
 use crate::redis::{Call, Endpoint, Link, RedisError, Script};
 use crate::resp::Frame;
@@ -116,8 +118,18 @@ impl Shards {
         &self.all[self.place(key)]
     }
 
-    /// Gives each shard the items whose keys it holds, all at once. If `run` returns one output
-    /// for each of its items, they come in the order of `items`. It may also return just one.
+    /// One list for each shard, given each item with the `place` of its key.
+    pub fn split<T>(&self, items: impl Iterator<Item = (T, usize)>) -> Vec<Vec<T>> {
+        let mut by_shard: Vec<_> = self.all.iter().map(|_| Vec::new()).collect();
+        for (item, place) in items {
+            by_shard[place].push(item);
+        }
+        by_shard
+    }
+
+    /// Calls `run` for each shard with the items whose keys it holds. The shards run side by side,
+    /// on `MAX_KEYS` items at a time. If `run` returns one output for each of its items, they come
+    /// in the order of `items`. It may also return just one, or none.
     pub async fn scatter<'a, T, R, F>(
         &'a self,
         items: Vec<T>,
@@ -127,22 +139,26 @@ impl Shards {
     where
         F: Future<Output = Result<Vec<R>, RedisError>>,
     {
-        if let [only] = &self.all[..] {
-            return run(only, items).await;
+        let (mut items, mut outputs) = (items.into_iter(), Vec::new());
+        while items.len() > 0 {
+            let batch: Vec<_> = items.by_ref().take(MAX_KEYS).collect();
+            if let [only] = &self.all[..] {
+                outputs.extend(run(only, batch).await?);
+                continue;
+            }
+            let places: Vec<_> = batch.iter().map(|item| self.place(key(item))).collect();
+            let mut running = Vec::new();
+            let split = self.split(batch.into_iter().zip(places.iter().copied()));
+            for (shard, items) in self.all.iter().zip(split) {
+                running.push(OptionFuture::from((!items.is_empty()).then(|| run(shard, items))));
+            }
+            let mut by_shard = Vec::new();
+            for result in Box::pin(join_all(running)).await {
+                by_shard.push(result.transpose()?.unwrap_or_default().into_iter());
+            }
+            outputs.extend(places.into_iter().filter_map(|place| by_shard[place].next()));
         }
-        let places: Vec<_> = items.iter().map(|item| self.place(key(item))).collect();
-        let mut parts: Vec<_> = self.all.iter().map(|_| Vec::new()).collect();
-        items.into_iter().zip(&places).for_each(|(item, &place)| parts[place].push(item));
-        let mut running = Vec::new();
-        for (shard, part) in self.all.iter().zip(parts) {
-            let part = (!part.is_empty()).then(|| run(shard, part));
-            running.push(futures_util::future::OptionFuture::from(part));
-        }
-        let mut outputs = Vec::new();
-        for part in Box::pin(join_all(running)).await {
-            outputs.push(part.transpose()?.unwrap_or_default().into_iter());
-        }
-        Ok(places.into_iter().filter_map(|place| outputs[place].next()).collect())
+        Ok(outputs)
     }
 
     /// Runs one call on each shard, all at once.
@@ -159,7 +175,7 @@ impl Shards {
     /// Ends every proxy's epoch, which empties the local caches.
     pub async fn announce_new_epoch(&self) -> Result<(), RedisError> {
         for Shard { link, names, .. } in &self.all {
-            link.call(&["PUBLISH", &names.channel, "E"]).await?;
+            link.call(&["PUBLISH", &names.channel, Notice::NewEpoch.letter()]).await?;
         }
         Ok(())
     }
@@ -171,7 +187,7 @@ impl Shards {
             shard.node.as_ref().is_some_and(|node| current.position(node).is_none())
         };
         for Shard { link, names, .. } in self.all.iter().filter(has_left).collect::<Vec<_>>() {
-            let _ = link.call(&["PUBLISH", &names.channel, "E"]).await;
+            let _ = link.call(&["PUBLISH", &names.channel, Notice::NewEpoch.letter()]).await;
         }
     }
 

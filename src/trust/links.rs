@@ -10,18 +10,9 @@ use super::barrier::Barrier;
 use super::fleet::format_2_channel;
 use crate::redis::{Endpoint, Link, Login, RedisError};
 use crate::resp::{Frame, Protocol};
+use crate::store::notice::Notice;
 use crate::store::scripts::Names;
 use crate::store::shards::{Shard, Shards};
-
-/// A message on the channel.
-pub enum Notice<'a> {
-    /// These keys were dropped. They are joined by NUL, which no mapped key holds.
-    Dropped(&'a [u8]),
-    NewEpoch,
-    Heartbeat,
-    /// The follower is leaving, or has been replaced.
-    Election,
-}
 
 pub struct Links {
     pub shards: Shards,
@@ -129,13 +120,10 @@ async fn subscribe(
 ) -> Result<Link, RedisError> {
     let on_push = move |push: Frame| {
         let [kind, _, Frame::String(message)] = push.items() else { return };
-        match message.split_first().filter(|_| kind.text() == Some("message")) {
-            Some((b'K', keys)) => on_notice(Notice::Dropped(keys)),
-            Some((b'B', _)) => on_notice(Notice::Heartbeat),
-            Some((b'L', _)) => on_notice(Notice::Election),
-            // Whatever a newer proxy means by it, starting afresh is safe.
-            Some(_) => on_notice(Notice::NewEpoch),
-            None => {}
+        if kind.text() == Some("message")
+            && let Some(notice) = Notice::parse(message)
+        {
+            on_notice(notice);
         }
     };
     let login = Login { protocol: Protocol::Resp3, ..endpoint.own_login.clone() };

@@ -117,6 +117,6 @@ async fn touch(trust: &Trust, names: &[Bytes]) -> bool {
 
 async fn touch_on(shard: &Shard, names: Vec<Bytes>) -> Result<Vec<()>, RedisError> {
     let mut call = shard.call(&TOUCH);
-    names.iter().fold(&mut call, |call, name| call.key(name));
+    call.keys(names);
     shard.run(&call).await.map(|_| Vec::new())
 }

@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 
 use super::Trust;
 use super::epoch::Epoch;
-use super::links::{Links, Notice};
+use super::links::Links;
 use super::ownership::{Ownership, wait_for_claims};
 use super::record::Record;
 use super::tracking::Tracking;
 use crate::config::{LiveConfig, Source};
 use crate::redis::{Endpoint, RedisError};
 use crate::sabotage;
+use crate::store::notice::Notice;
 use crate::store::scripts::Names;
 
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);

@@ -126,7 +126,10 @@ impl Auditor {
     pub async fn evict(&self, keys: impl Iterator<Item = &Key>) -> anyhow::Result<()> {
         for key in keys {
             let shard = self.shards.of(&key.name);
-            shard.run(shard.call(&EVICT).key(&key.name).number(0)).await.context("Redis")?;
+            shard
+                .run(shard.call(&EVICT).key(&key.name).argument("life_ms", 0_u64))
+                .await
+                .context("Redis")?;
         }
         Ok(())
     }

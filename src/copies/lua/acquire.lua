@@ -1,6 +1,5 @@
 -- Reads copies, and for each miss hands out the right to load.
 --
--- Arguments: the epoch, a new token, and one letter for each key's shape.
 -- Returns nil in another epoch. Otherwise the time, then for each key one of:
 --   the life left in ms, and the copy (nil for a row known to be absent)
 --   GRANTED
@@ -8,16 +7,16 @@
 --   BUSY: a writer has an intent
 
 local GRANTED, LOADING, BUSY = -1, -2, -3
-local shapes = ARGV[5]
+local epoch, new_token, shapes = argument('epoch'), argument('token'), argument('shapes')
 
-if not in_epoch(ARGV[3]) then
+if not in_epoch(epoch) then
   return false
 end
 
-local copies, missed = string.find(shapes, 's', 1, true) and call('MGET', unpack(keys)) or {}, {}
+local copies, missed = string.find(shapes, SHAPE.string, 1, true) and call('MGET', unpack(keys)) or {}, {}
 local lives = {}
 for i = 1, #keys do
-  if byte(shapes, i) == HASH then
+  if sub(shapes, i, i) == SHAPE.hash then
     local fields = redis.pcall('HGETALL', keys[i])
     copies[i] = #fields > 0 and fields
   end
@@ -31,7 +30,7 @@ local absent_until, guards, granted = {}, {}, nil
 if #missed > 0 then
   absent_until = call('HMGET', ABSENT, unpack(missed))
   guards = call('HMGET', GUARDS, unpack(missed))
-  granted = 'r' .. ARGV[4] .. expiry(TOKEN_LIFE_MS)
+  granted = 'r' .. new_token .. expiry(TOKEN_LIFE_MS)
 end
 
 local function judge_miss(key, absent, guard)

@@ -1,11 +1,10 @@
 -- Before a commit: drops each key and adds the writer's intent. The writer gets the token only
 -- if no other intent exists, since the order of overlapping commits is unknown here.
 --
--- Arguments: the writer's token, and the intent's life in ms.
 -- Returns the time.
 
-local token = ARGV[3]
-local intent = token .. expiry(ARGV[4])
+local token = argument('token')
+local intent = token .. expiry(argument('life_ms'))
 local alone = 'w' .. token .. expiry(TOKEN_LIFE_MS)
 
 local guards = read_guards()

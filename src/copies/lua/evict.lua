@@ -1,13 +1,13 @@
 -- Gives each copy a new life. A life of 0 drops the key.
 --
--- Arguments: a life in ms for each key.
 -- Returns how many copies it deleted.
 
 local guards, retimed = read_guards(), {}
 for i, key in ipairs(keys) do
-  if ARGV[2 + i] == '0' then
+  local life_ms = argument('life_ms')
+  if life_ms == '0' then
     drop(key, guards[i])
-  elseif life_of_copy(key) and call('PEXPIRE', key, ARGV[2 + i]) == 1 then
+  elseif life_of_copy(key) and call('PEXPIRE', key, life_ms) == 1 then
     retimed[#retimed + 1] = key
   end
 end

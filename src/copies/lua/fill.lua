@@ -1,23 +1,26 @@
--- Stores what readers loaded, for each key whose token is still the reader's.
+-- Stores what readers loaded, for each key whose token is still the reader's. A key
+-- that comes with no copy gives its token back.
 --
--- Arguments: the epoch, the keys' tokens end to end, and the copies. No copy gives a token back.
 -- Returns the position of each key that it did not store.
 
-local trusted, guards = in_epoch(ARGV[3]), read_guards()
-local tokens, shapes, at, refused = ARGV[4], ARGV[5], 6, {}
+local trusted, guards = in_epoch(argument('epoch')), read_guards()
+-- The keys' tokens, end to end.
+local tokens = argument('tokens')
+local shapes = argument('shapes')
+local refused = {}
 for i = 1, #keys do
-  local key, shape = keys[i], byte(shapes, i)
+  local key, shape = keys[i], sub(shapes, i, i)
+  local deadline, value = next_copy(shape)
   local holds_token = token_of(guards[i]) == sub(tokens, 16 * i - 15, 16 * i)
     or not holds('reader-cas') and intents_of(guards[i]) == ''
   if holds_token then
     set_guard(key, NO_TOKEN)
   end
-  if holds_token and trusted and shape ~= NO_COPY then
-    store(key, shape, at)
+  if holds_token and trusted and shape ~= SHAPE.no_copy then
+    store(key, shape, deadline, value)
   else
     refused[#refused + 1] = i
   end
-  at = copy_end(shape, at)
 end
 apply()
 return refused

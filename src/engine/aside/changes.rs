@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use super::history::{Ages, History};
-use super::ledger::{call, parts, push_key, push_map};
+use super::ledger::{call, push_key, push_map};
 use super::scripts::{ASIDE_CHANGE, ASIDE_EVICT, ASIDE_PURGE};
 use crate::copies::evictor::{ChangeListener, Noted};
 use crate::mapping::map::{Key, Map};
 use crate::redis::{RedisError, Script};
-use crate::store::shards::Shards;
+use crate::store::shards::{Shard, Shards};
 
 pub struct ChangeLog(pub Arc<History>);
 
@@ -25,12 +25,12 @@ impl ChangeListener for ChangeLog {
 
     fn purged<'a>(&'a self, shards: &'a Shards, maps: &'a [Arc<Map>]) -> Noted<'a> {
         Box::pin(async move {
-            let never_used = u8::from(!self.0.was_in_use());
+            let never_used = !self.0.was_in_use();
             for map in maps {
                 if self.listens_to(map) {
                     let purged = shards.run_on_all(|shard| {
                         let mut call = call(shard, &ASIDE_PURGE, self.0.ages());
-                        push_map(call.number(never_used), &map.config);
+                        push_map(call.argument("never_used", never_used), &map.config);
                         call
                     });
                     purged.await?;
@@ -46,11 +46,18 @@ impl ChangeListener for ChangeLog {
 }
 
 async fn note(shards: &Shards, script: &'static Script, keys: Vec<&Key>) -> Result<(), RedisError> {
-    for part in parts(Some(shards), &keys) {
-        let shard = shards.of(&keys[part[0]].name);
-        let mut call = call(shard, script, Ages::default());
-        part.into_iter().for_each(|place| _ = push_key(&mut call, keys[place]));
-        shard.run(&call).await?;
+    let note = |shard, keys| note_on(shard, script, keys);
+    shards.scatter(keys, |key| &key.name, note).await.map(drop)
+}
+
+async fn note_on(
+    shard: &Shard,
+    script: &'static Script,
+    keys: Vec<&Key>,
+) -> Result<Vec<()>, RedisError> {
+    let mut call = call(shard, script, Ages::default());
+    for key in keys {
+        push_key(&mut call, key);
     }
-    Ok(())
+    shard.run(&call).await.map(|_| Vec::new())
 }

@@ -94,8 +94,8 @@ impl<'a> Checks<'a> {
         let fallback = |(nth, keys): (usize, &Keys)| {
             let names = &self.shard(keys).names;
             let mut call = names.call_without_prelude(&ASIDE_FALLBACK);
-            call.key(&names.ledger).arg(self.notes_field(nth));
-            keys.keys().for_each(|name| _ = call.key(name));
+            call.key(&names.ledger).argument("notes_field", self.notes_field(nth));
+            call.keys(keys.keys());
             call
         };
         self.parts().filter(|_| !self.only_read()).map(fallback).collect()
@@ -121,20 +121,24 @@ impl<'a> Checks<'a> {
     }
 
     fn calls(&self, phase: &str, waited: Duration) -> Vec<Call> {
-        let flag = |holds: bool| if holds { "1" } else { "0" };
         let call = |(nth, keys): (usize, &Keys)| {
             let mut call = self.ledger.call(self.shard(keys), &ASIDE_CHECK);
-            call.arg(phase).arg(self.ledger.epoch_id()).arg(self.notes_field(nth));
-            call.arg(flag(self.has_notes())).number(waited.as_millis());
+            call.argument("phase", phase).argument("epoch", self.ledger.epoch_id());
+            call.argument("notes_field", self.notes_field(nth));
+            call.argument("has_notes", self.has_notes()).argument("waited_ms", waited);
+            call.flags(
+                "map_trusted",
+                keys.values().map(|(route, _)| self.ledger.vouches_for(route)),
+            );
+            call.flags("hides", keys.values().map(|(_, effect)| effect.write != Write::Add));
             for (name, (route, effect)) in keys {
-                let hide = effect.write != Write::Add;
                 push_map(call.key(name), &route.config);
-                call.arg(flag(self.ledger.vouches_for(route))).arg(flag(hide));
-                call.number(effect.reads).arg(effect.write.name());
-                call.arg(flag(effect.evicts)).arg(flag(effect.answers));
+                call.argument("reads", effect.reads).argument("write", effect.write.name());
+                call.argument("evicts", effect.evicts).argument("answers", effect.answers);
                 let longest = route.config.cache_ttl;
                 let life = route.map.as_ref().map_or(longest, |map| map.fresh_life());
-                call.number(life.as_millis().max(1)).number(longest.as_millis());
+                call.argument("life_ms", life.as_millis().max(1))
+                    .argument("longest_life_ms", longest);
             }
             call
         };

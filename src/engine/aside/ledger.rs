@@ -10,7 +10,7 @@ use crate::mapping::map::Key;
 use crate::mapping::schema::Route;
 use crate::redis::{Call, Script};
 use crate::store::scripts::MAX_KEYS;
-use crate::store::shards::{Shard, Shards};
+use crate::store::shards::Shard;
 use crate::trust::Trust;
 use crate::trust::epoch::Epoch;
 use crate::trust::links::Links;
@@ -88,34 +88,28 @@ impl Ledgers {
         }
     }
 
-    pub(super) fn parts(&self, keys: &[&Key]) -> Vec<Vec<usize>> {
-        parts(self.trust.links().ok().as_ref().map(|links| &links.shards), keys)
+    /// The positions of the keys, in groups that one call can take.
+    pub(super) fn batches(&self, keys: &[&Key]) -> Vec<Vec<usize>> {
+        let by_shard = match self.trust.links() {
+            Ok(links) => {
+                links.shards.split(keys.iter().map(|key| links.shards.place(&key.name)).enumerate())
+            }
+            Err(_) => vec![(0..keys.len()).collect()],
+        };
+        by_shard.iter().flat_map(|places| places.chunks(MAX_KEYS)).map(<[usize]>::to_vec).collect()
     }
-}
-
-/// The positions of the keys, in groups that one call can take.
-pub fn parts(shards: Option<&Shards>, keys: &[&Key]) -> Vec<Vec<usize>> {
-    let shard_of = |&place: &usize| shards.map(|shards| shards.place(&keys[place].name));
-    let mut places: Vec<_> = (0..keys.len()).collect();
-    places.sort_by_key(shard_of);
-    let by_shard = places.chunk_by(|a, b| shard_of(a) == shard_of(b));
-    by_shard.flat_map(|places| places.chunks(MAX_KEYS)).map(<[usize]>::to_vec).collect()
 }
 
 pub fn call(shard: &Shard, script: &'static Script, ages: Ages) -> Call {
     let mut call = shard.call(script);
     call.key(&shard.names.ledger);
-    for age in [ages.unrecorded_miss, ages.first_trust] {
-        match age {
-            Some(age) => call.number(age.as_millis()),
-            None => call.arg(""),
-        };
-    }
+    call.argument("unrecorded_miss_ago", ages.unrecorded_miss);
+    call.argument("first_trust_ago", ages.first_trust);
     call
 }
 
 pub fn push_map<'a>(call: &'a mut Call, map: &MapConfig) -> &'a mut Call {
-    call.arg(&map.key).number(map.fill_timeout.as_millis())
+    call.argument("pattern", &map.key).argument("fill_timeout", map.fill_timeout)
 }
 
 pub fn push_key<'a>(call: &'a mut Call, key: &Key) -> &'a mut Call {

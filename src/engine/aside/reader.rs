@@ -39,6 +39,13 @@ pub fn can_answer(op: &Op) -> bool {
 /// A key, and how many reads want it. On a multiplexed connection, each may be a filler.
 type Asked = (Key, usize);
 
+/// The reply of lua/aside_get.lua.
+enum GetReply {
+    /// Another client is about to store one of the keys.
+    Wait,
+    Entries(Vec<Entry>),
+}
+
 pub struct Reader<'a> {
     pub(super) ledgers: &'a Ledgers,
     pub(super) misses: &'a OpenMisses,
@@ -52,10 +59,10 @@ impl Fetch for Reader<'_> {
         }
         let keys: Vec<_> = asked.values().map(|(key, _)| key).collect();
         let mut entries = vec![None; keys.len()];
-        for part in self.ledgers.parts(&keys) {
-            let keys: Vec<_> = part.iter().map(|&place| &asked[place]).collect();
+        for batch in self.ledgers.batches(&keys) {
+            let keys: Vec<_> = batch.iter().map(|&place| &asked[place]).collect();
             let found = Box::pin(self.read_aside(&keys, Duration::ZERO)).await;
-            for (place, entry) in part.into_iter().zip(found) {
+            for (place, entry) in batch.into_iter().zip(found) {
                 entries[place] = Some(entry);
             }
         }
@@ -88,16 +95,15 @@ impl Reader<'_> {
         let epoch = self.ledgers.epoch_for(&only_keys(keys));
         let local = epoch.as_ref().and_then(|epoch| epoch.local.as_ref());
         let local = local.map(|local| (local, local.stamp()));
-        let asked = Instant::now();
-        let reply = match self.send_get(keys, epoch.as_deref(), life, waited).await {
-            Some(Frame::Nil) => return None,
-            Some(reply) => reply,
+        let found = match self.send_get(keys, epoch.as_deref(), life, waited).await {
+            Some(GetReply::Wait) => return None,
+            Some(GetReply::Entries(entries)) => entries,
             None => {
                 self.ledgers.history.note_unrecorded_miss();
-                Frame::Nil
+                Vec::new()
             }
         };
-        let mut found = copies(&reply, asked).map(Arc::new);
+        let mut found = found.into_iter().map(Arc::new);
         let settle = |(key, reads): &Asked| {
             let (entry, stats) = (found.next().unwrap_or_else(|| absent().into()), &key.map.stats);
             match (&entry.value, &epoch) {
@@ -126,14 +132,20 @@ impl Reader<'_> {
         epoch: Option<&Epoch>,
         life: Duration,
         waited: Duration,
-    ) -> Option<Frame> {
+    ) -> Option<GetReply> {
         let links = self.ledgers.links_in(epoch, &only_keys(keys)).ok()?;
         let shard = links.shards.of(&keys[0].0.name);
         let mut call = call(shard, &ASIDE_GET, self.ledgers.history.ages());
-        call.arg(epoch.map_or("", |epoch| &epoch.id));
-        call.number(waited.as_millis()).number(life.as_millis());
-        keys.iter().for_each(|(key, reads)| _ = push_key(&mut call, key).number(*reads));
-        shard.run(&call).await.ok()
+        call.argument("epoch", epoch.map(|epoch| &epoch.id));
+        call.argument("waited_ms", waited).argument("life_ms", life);
+        for (key, reads) in keys {
+            push_key(&mut call, key).argument("reads", reads);
+        }
+        let asked = Instant::now();
+        Some(match shard.run(&call).await.ok()? {
+            Frame::Nil => GetReply::Wait,
+            reply => GetReply::Entries(copies(&reply, asked).collect()),
+        })
     }
 }
 

@@ -9,11 +9,13 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::history::History;
-use super::ledger::{call, parts, push_key};
+use super::history::{Ages, History};
+use super::ledger::{call, push_key};
 use super::scripts::ASIDE_RENEW;
 use crate::mapping::map::Key;
+use crate::redis::RedisError;
 use crate::store::scripts::MAX_KEYS;
+use crate::store::shards::Shard;
 use crate::trust::{Entry, Trust};
 
 /// `MOMENT` in lua/ledger.lua is the same.
@@ -51,18 +53,23 @@ impl Renewals {
             self.due.notified().await;
             tokio::time::sleep(GATHERING).await;
             let due: Vec<_> = self.deadlines.lock().drain().map(|(_, due)| due).collect();
-            let keys: Vec<_> = due.iter().map(|(key, _)| key).collect();
             let Some(epoch) = trust.epoch(Instant::now()) else { continue };
-            let shards = &epoch.links.shards;
-            for part in parts(Some(shards), &keys) {
-                let shard = shards.of(&keys[part[0]].name);
-                let mut call = call(shard, &ASIDE_RENEW, history.ages());
-                call.arg(&epoch.id);
-                for (key, deadline) in part.into_iter().map(|place| &due[place]) {
-                    push_key(&mut call, key).number((*deadline - Instant::now()).as_millis());
-                }
-                let _ = shard.run(&call).await;
-            }
+            let renew = |shard, due| renew_on(shard, &epoch.id, history.ages(), due);
+            let _ = epoch.links.shards.scatter(due, |(key, _)| &key.name, renew).await;
         }
     }
+}
+
+async fn renew_on(
+    shard: &Shard,
+    epoch: &str,
+    ages: Ages,
+    due: Vec<(Key, Instant)>,
+) -> Result<Vec<()>, RedisError> {
+    let mut call = call(shard, &ASIDE_RENEW, ages);
+    call.argument("epoch", epoch);
+    for (key, deadline) in due {
+        push_key(&mut call, &key).argument("life_ms", deadline - Instant::now());
+    }
+    shard.run(&call).await.map(|_| Vec::new())
 }

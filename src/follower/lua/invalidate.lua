@@ -1,7 +1,6 @@
 -- Drops the keys of changed rows, unless the change is the token holder's own, and ends
 -- the watches on them.
 --
--- Arguments, after the lease's: for each key, the token that its transaction carried, or ''.
 -- Returns the state of the lease, and the time.
 
 local state = hold_lease(false)
@@ -10,7 +9,8 @@ if state == INTACT then
   for i, key in ipairs(keys) do
     local guard = guards[i]
     end_watch(ROW_MARK, key)
-    if token_of(guard) ~= ARGV[7 + i] then
+    -- The token that the key's transaction carried, or '' for an SQL write.
+    if token_of(guard) ~= argument('token') then
       drop(key, guard)
     elseif #guard > 30 then
       -- The writer has yet to finish, and needs its token for that.

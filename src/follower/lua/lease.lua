@@ -1,13 +1,13 @@
 -- Goes before each of the follower's scripts.
 --
--- Their first arguments: the follower's name, the lease in ms, the step number that it last
--- wrote, its next step number, and an unused epoch.
---
 -- Every call moves the step on. If the record does not hold the last one, Redis has lost calls
 -- or another follower has been here, and no copy can be vouched for.
 
-local DEPOSED, INTACT, BROKEN = 0, 1, 2
-local me, lease_ms, last_step, next_step, new_epoch = ARGV[3], ARGV[4], ARGV[5], ARGV[6], ARGV[7]
+local DEPOSED, INTACT, EMPTIED = 0, 1, 2
+local me, lease_ms = argument('follower'), argument('lease_ms')
+local last_step, next_step = argument('last_step'), argument('next_step')
+-- Used only if this call starts an epoch.
+local new_epoch = argument('new_epoch')
 
 local function start_epoch()
   call('HSET', TRUST, 'epoch', new_epoch)
@@ -33,5 +33,5 @@ local function hold_lease(check_identity)
   call('HSET', TRUST, 'redis', redis_identity())
   renew()
   start_epoch()
-  return BROKEN
+  return EMPTIED
 end

@@ -1,19 +1,20 @@
--- Renews the follower's lease and edits the trust record.
+-- Renews the follower's lease and edits the trust record. An empty value removes its field.
 --
--- Arguments, after the lease's: what to announce (E for a new epoch, another letter, or ''), then
--- fields and their values. An empty value removes the field.
 -- Returns the state of the lease, and the time.
 
-local state, notice = hold_lease(true), ARGV[8]
+-- The letter to publish (see store/notice.rs), or ''.
+local notice = argument('notice')
+local state = hold_lease(true)
 if state ~= INTACT then
   return { state, now_us }
 end
 
-for at = 9, #ARGV, 2 do
-  if ARGV[at + 1] == '' then
-    call('HDEL', TRUST, ARGV[at])
+while has_arguments() do
+  local field, value = argument('field'), argument('value')
+  if value == '' then
+    call('HDEL', TRUST, field)
   else
-    call('HSET', TRUST, ARGV[at], ARGV[at + 1])
+    call('HSET', TRUST, field, value)
   end
 end
 if notice == 'E' then

@@ -1,12 +1,12 @@
 -- Takes over from a follower that is handing over, or that is gone and had no stream to lose.
 -- The record stays as it is.
 --
--- Argument, after the lease's: the follower to succeed.
 -- Returns the state of the lease, the time, and the record.
 
+local predecessor = argument('predecessor')
 local leader, handover, slot, lease_until, identity =
   unpack(call('HMGET', TRUST, 'leader', 'handover', 'slot', 'lease_until', 'redis'))
-local vacant = leader == ARGV[8] and (handover or not slot and tonumber(lease_until) <= now)
+local vacant = leader == predecessor and (handover or not slot and tonumber(lease_until) <= now)
 if not vacant or identity ~= redis_identity() then
   return { DEPOSED, now_us }
 end

@@ -1,7 +1,6 @@
--- Goes before every script.
+-- Goes after arguments.lua in nearly every script.
 --
--- KEYS are the proxy's three hashes and then a batch of mapped keys. ARGV holds the script's
--- name, the channel, and then the script's own arguments.
+-- KEYS are the proxy's three hashes and then a batch of mapped keys.
 --
 -- A key's guard is one field of GUARDS, so a batch reads all its guards in one call:
 --
@@ -10,9 +9,9 @@
 -- The token is the right to store. Its holder is a reader (r), a writer (w), a writer whose
 -- commit the follower has seen (s), or nobody (-). Expiries are in Unix milliseconds.
 
-local TRUST, GUARDS, ABSENT, CHANNEL = KEYS[1], KEYS[2], KEYS[3], ARGV[2]
+local TRUST, GUARDS, ABSENT = KEYS[1], KEYS[2], KEYS[3]
 local keys = { unpack(KEYS, 4) }
-local call, sub, byte = redis.call, string.sub, string.byte
+local call, sub = redis.call, string.sub
 
 local NO_TOKEN = '-' .. string.rep('0', 29)
 local TOKEN_LIFE_MS = 10000
@@ -22,6 +21,11 @@ local MAX_ABSENT, ABSENT_LIFE_MS = 100000, 600000
 local time = call('TIME')
 local now_us = time[1] * 1000000 + time[2]
 local now = math.floor(now_us / 1000)
+
+-- `flags` is an argument with a digit for each key.
+local function is_set(flags, i)
+  return sub(flags, i, i) == '1'
+end
 
 local function expiry(life_ms)
   return string.format('%013d', now + life_ms)
@@ -72,31 +76,41 @@ local function drop(key, guard, own_intent)
   end
 end
 
--- Copies in ARGV are one letter for each key's shape, and then each copy. That is a deadline and
--- then: for a string (s) its value; for a hash (h) a count and that many names and values; for an
--- absence (a) nothing. A key with no copy (x) takes no argument.
-local STRING, HASH, ABSENCE, NO_COPY = byte('shax', 1, 4)
+-- The argument `shapes` has one of these letters for each key. encoding.rs is the other side.
+local SHAPE = { string = 's', hash = 'h', absence = 'a', no_copy = 'x' }
 
-local function copy_end(shape, at)
-  if shape == NO_COPY then
-    return at
+-- Reads one key's copy from the arguments. Returns its deadline, and its string or its fields.
+local function next_copy(shape)
+  if shape == SHAPE.no_copy then
+    return
   end
-  return at + (shape == ABSENCE and 1 or shape == STRING and 2 or 2 + ARGV[at + 1])
+  local deadline = argument('deadline')
+  if shape == SHAPE.absence then
+    return deadline
+  elseif shape == SHAPE.string then
+    return deadline, argument('string')
+  end
+  local count = tonumber(argument('field_count'))
+  local fields = {}
+  for i = 1, count do
+    fields[2 * i - 1], fields[2 * i] = argument('field'), argument('field_value')
+  end
+  return deadline, fields
 end
 
-local function store(key, shape, at)
-  if shape == STRING then
-    call('SET', key, ARGV[at + 1], 'PXAT', ARGV[at])
-  elseif shape == HASH then
+local function store(key, shape, deadline, value)
+  if shape == SHAPE.string then
+    call('SET', key, value, 'PXAT', deadline)
+  elseif shape == SHAPE.hash then
     -- Someone who does not know the map may have put something else under this name.
     if holds('copy-has-ttl') then
       call('UNLINK', key)
     end
-    call('HSET', key, unpack(ARGV, at + 2, at + 1 + ARGV[at + 1]))
-    call('PEXPIREAT', key, ARGV[at])
+    call('HSET', key, unpack(value))
+    call('PEXPIREAT', key, deadline)
   else
     local count = #absences
-    absences[count + 1], absences[count + 2] = key, ARGV[at]
+    absences[count + 1], absences[count + 2] = key, deadline
   end
 end
 

@@ -83,9 +83,11 @@ impl Watch {
             answer => answer? && sabotage::holds("claim-older-proxies"),
         };
         let mut call = home.call(&WATCH_CLAIMS);
-        call.key(&home.names.owned).number(ABANDONED_AFTER.as_millis());
-        call.arg(&self.name).number(u8::from(restart));
-        lacked.iter().fold(&mut call, |call, field| call.arg(field));
+        call.key(&home.names.owned).argument("life_ms", ABANDONED_AFTER);
+        call.argument("proxy", &self.name).argument("restart", restart);
+        for field in lacked {
+            call.argument("field", field);
+        }
         let reply = home.run(&call).await?;
         Ok(reply.items().iter().filter_map(Frame::text).map(str::to_owned).collect())
     }
@@ -162,14 +164,14 @@ impl Ending {
             names.retain(|name| is_taken(name) && !self.stays(name) && !self.is_plain(name));
             for names in names.chunks(MAX_KEYS) {
                 let mut call = self.call(shard, "purge");
-                names.iter().fold(&mut call, |call, name| call.key(name));
-                if shard.run(&call).await? != Frame::Integer(1) {
+                call.keys(names);
+                if !is_still_abandoned(&shard.run(&call).await?) {
                     return Ok(());
                 }
             }
         }
         let ended = shards.run_on_all(|shard| self.call(shard, "end")).await?;
-        if ended.iter().all(|reply| *reply == Frame::Integer(1)) {
+        if ended.iter().all(is_still_abandoned) {
             for Claim { key, .. } in &purged {
                 tracing::info!("no proxy has the map '{key}' any more; its claim has ended");
             }
@@ -179,12 +181,18 @@ impl Ending {
 
     fn call(&self, shard: &Shard, step: &str) -> Call {
         let mut call = shard.call(&END_CLAIMS);
-        call.key(&shard.names.owned).number(ABANDONED_AFTER.as_millis()).arg(step);
+        call.key(&shard.names.owned).argument("life_ms", ABANDONED_AFTER).argument("step", step);
         for Entry { field, claim, .. } in &self.entries {
-            call.arg(field).arg(claim.as_ref().map_or("", |claim| &claim.key));
+            call.argument("field", field)
+                .argument("pattern", claim.as_ref().map(|claim| &claim.key));
         }
         call
     }
+}
+
+/// Reads the reply of lua/end_claims.lua.
+fn is_still_abandoned(reply: &Frame) -> bool {
+    *reply == Frame::Integer(1)
 }
 
 fn claims(entries: &[Entry]) -> impl Iterator<Item = &Claim> {

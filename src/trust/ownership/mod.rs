@@ -293,9 +293,11 @@ async fn announce(
     }
     let replies = shards.run_on_all(|shard| {
         let mut call = shard.call(&ANNOUNCE);
-        call.key(&shard.names.owned).arg(listener::channel(names));
-        call.number(u8::from(kind == Announcement::AfterCensus));
-        entries.iter().fold(&mut call, |call, entry| call.arg(&entry.field).arg(&entry.signature));
+        call.key(&shard.names.owned).argument("claims_channel", listener::channel(names));
+        call.argument("after_scan", kind == Announcement::AfterCensus);
+        for entry in entries {
+            call.argument("field", &entry.field).argument("signature", &entry.signature);
+        }
         call
     });
     let replies = replies.await?;

@@ -11,7 +11,7 @@ if not has_room(#keys, MAX_FOR_CHANGES) then
   return write_records({})
 end
 
-local records = read_records({})
+local records = read_records()
 for _, record in ipairs(records) do
   note_change(record.changes, record.map.timeout)
   suspect_open_misses(record, now)

@@ -8,16 +8,24 @@
 
 -- 'read' is all that commands which only read need; others have 'after', and mostly 'before'.
 -- 'ahead' runs by itself, and only says whether a store would be dropped.
-local phase = next_argument()
-local epoch = next_argument()
+local phase = argument('phase')
+local epoch = argument('epoch')
 -- The field of the ledger in which 'before' leaves its notes, and 'after' its receipt.
-local notes_field = next_argument()
-local has_notes = next_argument() == '1'
-local waited = tonumber(next_argument())
--- For each key: whether the follower vouches for its map, and whether a copy that it cannot vouch
--- for must go first. aside/effect.rs describes the next four. Then the life of a value that has
--- none, and the longest life.
-local KEY_ARGUMENTS = { 'vouched', 'hide', 'reads', 'write', 'evicts', 'answers', 'life', 'longest_life' }
+local notes_field = argument('notes_field')
+local has_notes = argument('has_notes') == '1'
+local waited = tonumber(argument('waited_ms'))
+-- For each key: whether its map is trusted, and whether a copy that is not must be dropped first.
+local map_trusted, hides = argument('map_trusted'), argument('hides')
+
+-- aside/effect.rs describes the first four. `life` is for a value that has none.
+local function read_key_arguments(record)
+  record.reads = argument('reads')
+  record.write = argument('write')
+  record.evicts = argument('evicts')
+  record.answers = argument('answers')
+  record.life = argument('life_ms')
+  record.longest_life = argument('longest_life_ms')
+end
 
 local NO_DEADLINE = -1
 
@@ -33,13 +41,11 @@ end
 
 -- Reads nothing else first: on a Cluster the ledger may turn out to be on another node.
 local function hide_untrusted()
-  local in_this_epoch, stride = epoch ~= '' and in_epoch(epoch), 2 + #KEY_ARGUMENTS
+  local in_this_epoch = epoch ~= '' and in_epoch(epoch)
   local trusted = {}
   for i, key in ipairs(keys) do
-    local at = last_read + (i - 1) * stride + 3
-    local vouched, hide = ARGV[at] == '1', ARGV[at + 1] == '1'
-    trusted[i] = in_this_epoch and vouched
-    if hide and not trusted[i] then
+    trusted[i] = in_this_epoch and is_set(map_trusted, i)
+    if is_set(hides, i) and not trusted[i] then
       drop(key)
     end
   end
@@ -64,7 +70,7 @@ local function check_read()
   if not string.find(verdicts, 'm') then
     return verdicts
   end
-  local records, missed = read_records(KEY_ARGUMENTS), {}
+  local records, missed = read_records(read_key_arguments), {}
   for i, record in ipairs(records) do
     if deadlines[i] == MISSING and record.reads ~= '0' then
       if trusted[i] and must_wait(record, waited) then
@@ -157,12 +163,12 @@ local function check_after()
   local old_deadlines = has_notes and take_notes() or {}
   -- The notes are lost if the commands flushed the database.
   local in_this_epoch = epoch ~= '' and in_epoch(epoch) and (not has_notes or #old_deadlines > 0)
-  local records, guards, deadlines = read_records(KEY_ARGUMENTS), read_guards(), read_deadlines()
+  local records, guards, deadlines = read_records(read_key_arguments), read_guards(), read_deadlines()
   local verdicts, changed, missed, answered = {}, {}, {}, {}
   for i, record in ipairs(records) do
     local write, old = record.write, old_deadlines[i]
     local exists, was_missing = deadlines[i] ~= MISSING, old == MISSING
-    local trusted = in_this_epoch and record.vouched == '1'
+    local trusted = in_this_epoch and is_set(map_trusted, i)
     if record.evicts == '1' then
       suspect_open_misses(record, now)
     end
@@ -216,10 +222,10 @@ end
 local function check_ahead()
   local in_this_epoch, guards = epoch ~= '' and in_epoch(epoch), read_guards()
   local verdicts = {}
-  for i, record in ipairs(read_records(KEY_ARGUMENTS)) do
+  for i, record in ipairs(read_records(read_key_arguments)) do
     local settled = record.suspect_until <= now and admits(record, false) and intents_of(guards[i]) == ''
     local is_cut = record.write == 'step' and call('EXISTS', record.key) == 0 and follows_a_cut(record)
-    verdicts[i] = in_this_epoch and record.vouched == '1' and settled and not is_cut and 's' or 'd'
+    verdicts[i] = in_this_epoch and is_set(map_trusted, i) and settled and not is_cut and 's' or 'd'
   end
   return table.concat(verdicts)
 end

@@ -3,10 +3,14 @@
 -- Returns nil to wait. Otherwise two values for each key. The first is the string, nil, or 1 for a
 -- value of another type. The second is its life in ms.
 
-local trusted = in_epoch(next_argument())
-local waited = tonumber(next_argument())
+local trusted = in_epoch(argument('epoch'))
+local waited = tonumber(argument('waited_ms'))
 -- Strings with a shorter life get this one.
-local life = tonumber(next_argument())
+local life = tonumber(argument('life_ms'))
+
+local function read_key_arguments(record)
+  record.reads = argument('reads')
+end
 
 local copies, reply, is_missing, any_missing = trusted and call('MGET', unpack(keys)) or {}, {}, {}, false
 for i, key in ipairs(keys) do
@@ -19,7 +23,7 @@ if not any_missing and life == 0 then
   return reply
 end
 
-local records, missed = read_records({ 'reads' }), {}
+local records, missed = read_records(read_key_arguments), {}
 for i, record in ipairs(records) do
   if is_missing[i] then
     if trusted and must_wait(record, waited) then

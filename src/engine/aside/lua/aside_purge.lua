@@ -1,6 +1,6 @@
 -- Records that a map has been purged: any of its rows may have changed unseen.
 
-local never_used = next_argument() == '1'
+local never_used = argument('never_used') == '1'
 local map, identity = next_map(), redis_identity()
 if map.redis == 0 and never_used then
   map.changes, map.doubt_until, map.fresh_at = {}, 0, now

@@ -5,19 +5,13 @@
 -- has open misses or recent changes. Times are in Unix milliseconds.
 --
 -- The script's own arguments follow the two below. Then each key has its map's pattern and
--- fill_timeout, and whatever else the script names to `read_records`.
+-- fill_timeout, and whatever else the script reads through `read_records`.
 
 local LEDGER = table.remove(keys, 1)
 
-local last_read = 2
-local function next_argument()
-  last_read = last_read + 1
-  return ARGV[last_read]
-end
-
 -- How many ms ago this proxy answered a miss that it could not record, and first trusted a cache.
-local unrecorded_ago = tonumber(next_argument())
-local first_trust_ago = tonumber(next_argument())
+local unrecorded_ago = tonumber(argument('unrecorded_miss_ago'))
+local first_trust_ago = tonumber(argument('first_trust_ago'))
 
 -- Past these sizes, changes and then misses are noted for the whole map, not for the key.
 local MAX_FOR_CHANGES, MAX_FOR_MISSES = 100000, 200000
@@ -93,7 +87,7 @@ local maps = {}
 
 -- A map with no record has lost it, and with it any miss and any change.
 local function next_map()
-  local field, timeout = '\0' .. next_argument(), next_argument()
+  local field, timeout = '\0' .. argument('pattern'), argument('fill_timeout')
   local map = maps[field]
   if not map then
     local packed = call('HGET', LEDGER, field)
@@ -130,14 +124,14 @@ local function suspect_open_misses(record, at)
   end
 end
 
--- The record of each key. It also holds the key's further arguments, under these names.
-local function read_records(names)
+-- The record of each key. `read_arguments`, if given, adds the key's further arguments to it.
+local function read_records(read_arguments)
   local records = call('HMGET', LEDGER, unpack(keys))
   for i, packed in ipairs(records) do
     local record, map = decode(KEY_FIELDS, packed), next_map()
     records[i], record.key, record.packed, record.map = record, keys[i], packed, map
-    for _, name in ipairs(names) do
-      record[name] = next_argument()
+    if read_arguments then
+      read_arguments(record)
     end
     if record.serial ~= map.serial then
       record.serial = map.serial

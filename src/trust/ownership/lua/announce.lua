@@ -1,16 +1,16 @@
 -- Says that this proxy has some maps. The one key is the ownership record; fields.rs describes it.
 --
--- Arguments: the channel for new claims, 1 if a census has just found the keys free, and then each
--- claim's field and signature.
 -- Returns the fields that it left out because their claims have ended.
 
-local OWNED, claims_channel, after_census = keys[1], ARGV[3], ARGV[4] == '1'
+local OWNED, claims_channel = keys[1], argument('claims_channel')
+-- Whether a scan has just found none of anyone else's keys under these maps.
+local after_scan = argument('after_scan') == '1'
 
 local ended, added = {}, 0
-for at = 5, #ARGV, 2 do
-  local field, signature = ARGV[at], ARGV[at + 1]
+while has_arguments() do
+  local field, signature = argument('field'), argument('signature')
   local end_mark = '<ended>' .. redis.sha1hex(field)
-  if after_census then
+  if after_scan then
     call('HDEL', OWNED, end_mark, '<ended>' .. redis.sha1hex(signature))
   end
   if holds('claim-stays-ended') and call('HEXISTS', OWNED, end_mark) == 1 then

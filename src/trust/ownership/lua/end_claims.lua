@@ -1,20 +1,24 @@
 -- Deletes copies of abandoned claims, or ends the claims. The keys are the ownership record, and
 -- then the copies.
 --
--- Arguments: how long a claim lasts unannounced in ms, 'purge' or 'end', and then each claim's
--- field and its map's key pattern.
 -- Returns 1, or 0 if a proxy has announced one of the claims since it was judged.
 
-local OWNED, life, step = keys[1], tonumber(ARGV[3]), ARGV[4]
+local OWNED = keys[1]
+-- How long a claim lasts unannounced.
+local life = tonumber(argument('life_ms'))
+-- 'purge' or 'end'.
+local step = argument('step')
 
-local all_stand, patterns = true, {}
-for at = 5, #ARGV, 2 do
-  local announced = tonumber(call('HGET', OWNED, ARGV[at]))
+local all_stand, fields, patterns = true, {}, {}
+while has_arguments() do
+  local field, pattern = argument('field'), argument('pattern')
+  local announced = tonumber(call('HGET', OWNED, field))
   if announced and now - announced < life then
     return 0
   end
   all_stand = all_stand and announced ~= nil
-  patterns[ARGV[at + 1]] = true
+  fields[#fields + 1] = field
+  patterns[pattern] = true
 end
 
 if step == 'purge' then
@@ -28,9 +32,9 @@ if step == 'purge' then
   return 1
 end
 
-for at = 5, #ARGV, 2 do
-  if call('HDEL', OWNED, ARGV[at]) == 1 then
-    call('HSET', OWNED, '<ended>' .. redis.sha1hex(ARGV[at]), now)
+for _, field in ipairs(fields) do
+  if call('HDEL', OWNED, field) == 1 then
+    call('HSET', OWNED, '<ended>' .. redis.sha1hex(field), now)
   end
 end
 -- With no follower, nobody has withdrawn these maps, and the next could inherit them unpurged.
