@@ -5,46 +5,58 @@
 
 use bytes::Bytes;
 
+use super::connection::RedisConnections;
+use super::run::Run;
+use super::window::{MAX_SHARED_PIPELINE, Window};
 use crate::redis::{FirstPart, Link, Login, Part, RedisError, SharedConnections};
-
-/// A longer pipeline gains little from sharing a connection, and borrows one.
-pub const MAX_SHARED_PIPELINE: usize = 16;
-const LARGEST_RUN: usize = 2 * 1024 * 1024;
-
-/// How `limits.max_reply_buffer` is spent. Half is left for buffers as they grow, and for what the
-/// allocator has yet to give back.
-#[derive(Clone, Copy)]
-pub struct ReplyBudget {
-    /// No command starts while this much waits for the client.
-    pub unread: usize,
-    /// The number of commands in a run is chosen so that their replies come to about this.
-    pub run: usize,
-    /// Replies are taken from Redis in parts of this size. A part is in memory twice for a moment.
-    pub part: usize,
-}
-
-impl ReplyBudget {
-    pub fn new(max_reply_buffer: usize) -> Self {
-        let run = LARGEST_RUN.min(max_reply_buffer / 16);
-        Self { unread: max_reply_buffer.div_ceil(4), run, part: 2 * run }
-    }
-}
 
 /// Commands that have been sent.
 pub struct Forwarded {
     pub first: FirstPart,
-    pub loan: Loan,
+    pub borrowed: Borrowed,
+}
+
+impl Forwarded {
+    pub async fn send(
+        pool: &SharedConnections,
+        redis: &mut RedisConnections,
+        login: &Login,
+        window: &Window,
+        run: &Run<'_>,
+    ) -> Result<Self, RedisError> {
+        let shared = redis.shared_connection(pool, login).await?;
+        let mut borrowed = None;
+        if run.forwards > MAX_SHARED_PIPELINE || window.had_large_replies() {
+            // If Redis takes no more connections, the shared one still works.
+            borrowed = Box::pin(pool.borrow(login)).await.ok();
+        }
+        let link = borrowed.as_ref().unwrap_or(shared);
+        let first = link.send_in_parts(run.forwarded(), window.part_bytes());
+        Ok(Self { first, borrowed: Borrowed(borrowed) })
+    }
+
+    pub async fn into_read_replies(
+        self,
+        pool: &SharedConnections,
+        login: &Login,
+    ) -> Result<ReadReplies, RedisError> {
+        let Part { replies, rest, .. } = self.first.await?;
+        if rest.is_none() {
+            self.borrowed.give_back(pool, login);
+        }
+        Ok(ReadReplies { bytes: replies, is_cut_short: rest.is_some() })
+    }
 }
 
 /// The borrowed connection, if there is one. Dropping it closes that connection, and Redis then
 /// frees the replies that were not read.
-pub struct Loan(pub Option<Link>);
+pub struct Borrowed(Option<Link>);
 
-impl Loan {
+impl Borrowed {
     /// Call once every reply has been read.
-    pub fn give_back(self, connections: &SharedConnections, login: &Login) {
+    pub fn give_back(self, pool: &SharedConnections, login: &Login) {
         if let Some(link) = self.0 {
-            connections.give_back(login, link);
+            pool.give_back(login, link);
         }
     }
 }
@@ -55,18 +67,4 @@ pub struct ReadReplies {
     pub bytes: Bytes,
     /// Whether some were too large to keep, so that their commands must be run again.
     pub is_cut_short: bool,
-}
-
-impl Forwarded {
-    pub async fn into_read_replies(
-        self,
-        connections: &SharedConnections,
-        login: &Login,
-    ) -> Result<ReadReplies, RedisError> {
-        let Part { replies, rest, .. } = self.first.await?;
-        if rest.is_none() {
-            self.loan.give_back(connections, login);
-        }
-        Ok(ReadReplies { bytes: replies, is_cut_short: rest.is_some() })
-    }
 }

@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::mapped::{Context, Fast};
-use super::requests::Requests;
+use super::connection::Requests;
+use super::routing::{Class, Policy};
 use crate::copies::local_reads::{Read, Wanted};
 use crate::engine::aside::AsideCommand;
 use crate::failure::Failure;
@@ -20,24 +20,28 @@ const MAX_READS: usize = 128;
 /// The replies to commands on `aside` keys come all at once, whatever their size.
 const MAX_LARGE_REPLIES: usize = 16;
 
-/// Reads may pass each other, so mapped and plain ones mix; nothing passes a write.
+/// Consecutive commands of one of four kinds: plain commands; reads, both mapped and plain; writes
+/// to rows; or commands on `aside` keys. Reads may overtake each other, but none overtakes a write.
 pub struct Run<'a> {
-    context: &'a Context,
+    pub policy: &'a Policy,
     requests: &'a Requests,
+    /// Where in `requests` it starts.
     first: usize,
     /// One for each command, unless they are `writes` or `asides`.
-    parts: Vec<Part>,
+    members: Vec<Member>,
+    /// The mapped keys that its reads name.
     pub wanted: Vec<Wanted<'a>>,
     /// The ranges of `wanted` that must each come from one instant.
     pub groups: Vec<Range<usize>>,
+    /// How many of `members` go to Redis.
     pub forwards: usize,
     pub writes: Vec<Unit>,
     pub asides: Vec<AsideCommand<'a>>,
-    /// A pipeline mostly repeats one command.
+    /// Saves a lookup, since a pipeline mostly repeats one command.
     last_command: Option<(&'a [u8], &'a CommandInfo)>,
 }
 
-enum Part {
+enum Member {
     Forward,
     Read(&'static Op, Range<usize>),
     /// A MULTI of this many mapped reads. They and its EXEC follow.
@@ -45,26 +49,28 @@ enum Part {
     Exec,
 }
 
-/// What the state of a connection allows.
-pub struct Leave {
-    pub commands: usize,
-    pub forwards: bool,
-    pub transactions: bool,
+/// What the state of a client allows in its next run.
+pub struct RunLimits {
+    pub max_commands: usize,
+    /// Whether plain commands may go over a shared connection.
+    pub may_forward: bool,
+    /// Whether a MULTI that only reads may be answered without a transaction.
+    pub may_take_multi: bool,
 }
 
 impl<'a> Run<'a> {
     pub fn gather(
-        context: &'a Context,
+        policy: &'a Policy,
         requests: &'a Requests,
         first: usize,
-        leave: Leave,
+        limits: RunLimits,
     ) -> Self {
-        let last = requests.len().min(first + leave.commands);
+        let last = requests.len().min(first + limits.max_commands);
         let mut run = Self {
-            context,
+            policy,
             requests,
             first,
-            parts: Vec::with_capacity(last - first),
+            members: Vec::with_capacity(last - first),
             wanted: Vec::with_capacity(last - first),
             groups: Vec::new(),
             forwards: 0,
@@ -73,37 +79,39 @@ impl<'a> Run<'a> {
             last_command: None,
         };
         let mut forwarded_writes = 0;
-        while first + run.len() < last && run.parts.len() - forwarded_writes < MAX_READS {
+        while first + run.len() < last && run.members.len() - forwarded_writes < MAX_READS {
             let (args, known) = (requests.args(first + run.len()), run.wanted.len());
             let Some(info) = run.find(args) else { break };
             let may_read = forwarded_writes == 0 && run.writes.is_empty();
-            match context.classify(info, args, &mut run.wanted) {
-                Fast::Aside if run.len() == run.asides.len() => {
-                    let command = context.aside_command(info, args, context.mapped_database);
+            match Class::of(policy, info, args, &mut run.wanted) {
+                Class::Aside if run.len() == run.asides.len() => {
+                    let command =
+                        policy.keys.aside_command(info, args, policy.keys.mapped_database);
                     if !run.may_take_aside(&command) {
                         break;
                     }
                     run.asides.push(command);
                 }
                 _ if !run.asides.is_empty() => break,
-                Fast::Forward { writes }
-                    if leave.forwards
+                Class::Forward { writes }
+                    if limits.may_forward
                         && run.writes.is_empty()
-                        && (!writes || run.forwards == run.parts.len()) =>
+                        && (!writes || run.forwards == run.members.len()) =>
                 {
                     run.forwards += 1;
                     forwarded_writes += usize::from(writes);
-                    run.parts.push(Part::Forward);
+                    run.members.push(Member::Forward);
                 }
-                Fast::Read(op) if may_read && run.has_room(known) => {
-                    run.parts.push(Part::Read(op, known..run.wanted.len()));
+                Class::Read(op) if may_read && run.has_room(known) => {
+                    run.members.push(Member::Read(op, known..run.wanted.len()));
                     run.group(known);
                 }
-                Fast::Write(op) if run.parts.is_empty() => {
+                Class::Write(op) if run.members.is_empty() => {
                     let step = run.step(op, args);
                     run.writes.push(Unit::single(step));
                 }
-                Fast::Slow if may_read && leave.transactions && run.take_multi(info, args) => {}
+                Class::Other if may_read && limits.may_take_multi && run.take_multi(info, args) => {
+                }
                 _ => {
                     run.wanted.truncate(known);
                     break;
@@ -114,13 +122,19 @@ impl<'a> Run<'a> {
     }
 
     pub fn len(&self) -> usize {
-        self.parts.len() + self.writes.len() + self.asides.len()
+        self.members.len() + self.writes.len() + self.asides.len()
     }
 
     pub fn forwarded(&self) -> impl Iterator<Item = &'a [u8]> {
-        let parts = (self.first..).zip(&self.parts);
-        let parts = parts.filter(|(_, part)| matches!(part, Part::Forward));
-        parts.map(|(nth, _)| self.requests.args(nth).bytes())
+        let members = (self.first..).zip(&self.members);
+        let members = members.filter(|(_, member)| matches!(member, Member::Forward));
+        members.map(|(nth, _)| self.requests.args(nth).bytes())
+    }
+
+    /// Whether none of its commands writes, from the `nth` on.
+    pub fn only_reads_from(&self, nth: usize) -> bool {
+        (self.first + nth..self.first + self.len())
+            .all(|at| self.policy.find(self.requests.args(at)).is_some_and(|info| !info.writes))
     }
 
     /// Stops once `out` holds `full` bytes, and returns how many commands it has answered.
@@ -132,18 +146,18 @@ impl<'a> Run<'a> {
         full: usize,
     ) -> usize {
         let mut done = 0;
-        while let Some(part) = self.parts.get(done).filter(|_| out.written() <= full) {
-            match (part, &mut forwarded) {
-                (Part::Multi(reads), _) => {
+        while let Some(member) = self.members.get(done).filter(|_| out.written() <= full) {
+            match (member, &mut forwarded) {
+                (Member::Multi(reads), _) => {
                     self.answer_multi(done + 1..done + 1 + reads, found, out);
                     done += reads + 1;
                 }
-                (Part::Forward, Ok(replies)) => {
+                (Member::Forward, Ok(replies)) => {
                     let len = ReplyScanner::default().scan(replies).ok().flatten().unwrap_or(0);
                     out.raw(replies.split_off(..len).unwrap_or_default());
                 }
-                (Part::Forward, Err(error)) => out.error(error),
-                (Part::Read(..) | Part::Exec, _) => self.answer_read(done, found, out),
+                (Member::Forward, Err(error)) => out.error(error),
+                (Member::Read(..) | Member::Exec, _) => self.answer_read(done, found, out),
             }
             done += 1;
         }
@@ -156,7 +170,7 @@ impl<'a> Run<'a> {
         if let Some((_, info)) = self.last_command.filter(|(last, _)| *last == name) {
             return Some(info);
         }
-        let info = &**self.context.find(args)?;
+        let info = &**self.policy.find(args)?;
         let is_whole = info.name.len() == name.len() && !info.is_container();
         self.last_command = is_whole.then_some((name, info));
         Some(info)
@@ -169,11 +183,11 @@ impl<'a> Run<'a> {
 
     fn may_take_aside(&self, next: &AsideCommand) -> bool {
         let Some(first) = self.asides.first() else { return true };
-        let from_memory = |command: &AsideCommand| self.context.renews_from_memory(command.info);
-        if from_memory(first) || from_memory(next) {
+        let is_local = |command: &AsideCommand| self.policy.may_renew_locally(command.info);
+        if is_local(first) || is_local(next) {
             // These run side by side, so each must have a key of its own.
             let is_new = self.asides.iter().all(|known| known.keys[0].name != next.keys[0].name);
-            return from_memory(first) && from_memory(next) && is_new && self.len() < MAX_READS;
+            return is_local(first) && is_local(next) && is_new && self.len() < MAX_READS;
         }
         let may_be_large = |command: &&AsideCommand| !command.has_small_reply();
         // A move may be refused, which must not fail the others.
@@ -189,6 +203,7 @@ impl<'a> Run<'a> {
         known == 0 || self.wanted.len() <= MAX_KEYS
     }
 
+    /// Has the keys from `from` on read at one instant.
     fn group(&mut self, from: usize) {
         if self.wanted.len() - from > 1 {
             self.groups.push(from..self.wanted.len());
@@ -197,51 +212,56 @@ impl<'a> Run<'a> {
 
     /// Takes a MULTI that has arrived whole and only reads mapped keys.
     fn take_multi(&mut self, info: &CommandInfo, args: Args) -> bool {
-        let (context, start, known) = (self.context, self.parts.len(), self.wanted.len());
+        let (policy, start, known) = (self.policy, self.members.len(), self.wanted.len());
         let is = |role, info: &CommandInfo, args: Args| {
-            info.role == role && args.len() == 1 && context.authorise(info, args).is_ok()
+            info.role == role && args.len() == 1 && policy.authorise(info, args).is_ok()
         };
         if !is(Role::Multi, info, args) {
             return false;
         }
-        self.parts.push(Part::Multi(0));
+        self.members.push(Member::Multi(0));
         for nth in (self.first + start + 1..self.requests.len()).take(MAX_READS) {
             let (args, before) = (self.requests.args(nth), self.wanted.len());
             let Some(info) = self.find(args) else { break };
             if is(Role::Exec, info, args) && self.has_room(known) {
-                self.parts[start] = Part::Multi(self.parts.len() - start - 1);
-                self.parts.push(Part::Exec);
+                self.members[start] = Member::Multi(self.members.len() - start - 1);
+                self.members.push(Member::Exec);
                 self.group(known);
                 return true;
             }
-            let Fast::Read(op) = context.classify(info, args, &mut self.wanted) else { break };
-            self.parts.push(Part::Read(op, before..self.wanted.len()));
+            let Class::Read(op) = Class::of(policy, info, args, &mut self.wanted) else { break };
+            self.members.push(Member::Read(op, before..self.wanted.len()));
         }
-        self.parts.truncate(start);
+        self.members.truncate(start);
         false
     }
 
     fn answer_multi(&self, reads: Range<usize>, found: &[Read], out: &mut Writer) {
         out.ok();
-        reads.clone().for_each(|_| out.simple("QUEUED"));
-        let failure = self.parts[reads.clone()].iter().find_map(|part| match part {
-            Part::Read(_, keys) => failure_in(&found[keys.clone()]),
+        for _ in reads.clone() {
+            out.simple("QUEUED");
+        }
+        let failure = self.members[reads.clone()].iter().find_map(|member| match member {
+            Member::Read(_, keys) => failure_in(&found[keys.clone()]),
             _ => None,
         });
         if let Some(failure) = failure {
             return out.error(&failure.line());
         }
         out.array(reads.len());
-        reads.for_each(|nth| self.answer_read(nth, found, out));
+        for nth in reads {
+            self.answer_read(nth, found, out);
+        }
     }
 
     #[inline]
     fn answer_read(&self, nth: usize, found: &[Read], out: &mut Writer) {
-        let Part::Read(op, keys) = &self.parts[nth] else { return };
+        let Member::Read(op, keys) = &self.members[nth] else { return };
         let (args, found) = (self.requests.args(self.first + nth), &found[keys.clone()]);
-        match failure_in(found) {
-            Some(failure) => out.error(&failure.line()),
-            None => _ = op.run(args, &Found(found), out).inspect_err(|error| out.error(error)),
+        if let Some(failure) = failure_in(found) {
+            out.error(&failure.line());
+        } else if let Err(error) = op.run(args, &Found(found), out) {
+            out.error(&error);
         }
     }
 }

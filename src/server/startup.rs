@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::{Shared, status};
+use super::shared::Shared;
+use super::status;
+use crate::backends::Backends;
 use crate::config::{ConfigError, Source};
-use crate::engine::Engine;
 use crate::engine::write_behind::landed;
 use crate::follower::prepare_to_follow;
 use crate::mapping::schema::Schema;
@@ -17,13 +18,13 @@ use crate::redis::RedisError;
 use crate::trust::links::Links;
 use crate::trust::ownership;
 
-/// How long the port stays closed for the cache's sake. Reads are right without it.
+/// How long to wait for the cache before listening. Without it, reads are slower but still right.
 const TRUST_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Returns whether both servers could be reached.
 pub async fn check(shared: &Shared) -> Result<bool, ConfigError> {
-    let engine = &shared.engine;
-    let (redis, postgres) = tokio::join!(shared.rules.refresh(true), check_postgres(engine));
+    let backends = &shared.engine.backends;
+    let (redis, postgres) = tokio::join!(shared.rules.refresh(true), check_postgres(backends));
     let postgres_is_up = match postgres {
         Ok(faults) => refuse(faults).map(|()| true)?,
         Err(error) if error.is_refused_login() || error.kind == ErrorKind::Rejected => {
@@ -36,12 +37,11 @@ pub async fn check(shared: &Shared) -> Result<bool, ConfigError> {
             false
         }
     };
-    match async {
-        redis?;
-        claim_keys(engine, &engine.backends.schema.current()).await
-    }
-    .await
-    {
+    let claimed = match redis {
+        Ok(()) => claim_keys(backends, &backends.schema.current()).await,
+        Err(error) => Err(error),
+    };
+    match claimed {
         Ok(faults) => refuse(faults).map(|()| postgres_is_up),
         Err(error) if error.is_denial() => {
             Err(ConfigError::new(format!("redis.url: Redis refused the proxy: {error}")))
@@ -60,50 +60,46 @@ pub fn refuse(faults: Vec<String>) -> Result<(), ConfigError> {
     if faults.is_empty() { Ok(()) } else { Err(ConfigError::new(faults.join("\n"))) }
 }
 
-async fn check_postgres(engine: &Engine) -> Result<Vec<String>, DbError> {
-    if engine.backends.config.get().maps.is_empty() {
+async fn check_postgres(backends: &Backends) -> Result<Vec<String>, DbError> {
+    if backends.config.get().maps.is_empty() {
         return Ok(Vec::new());
     }
-    let mut faults: Vec<_> =
-        engine.backends.schema.rebind().await?.faults().map(str::to_owned).collect();
-    if faults.is_empty() && engine.backends.config.get().queues_writes() {
-        let publication = engine.backends.config.get().postgres.publication.clone();
-        faults.extend(landed::prepare(&engine.backends.databases.control, &publication).await?);
+    let mut faults: Vec<_> = backends.schema.rebind().await?.faults().map(str::to_owned).collect();
+    if faults.is_empty() && backends.config.get().queues_writes() {
+        let publication = backends.config.get().postgres.publication.clone();
+        faults.extend(landed::prepare(&backends.databases.control, &publication).await?);
     }
-    if !faults.is_empty() || engine.backends.config.get().changes.source == Source::ProxyOnly {
+    if !faults.is_empty() || backends.config.get().changes.source == Source::ProxyOnly {
         return Ok(faults);
     }
-    prepare_to_follow(&engine.backends).await
+    prepare_to_follow(backends).await
 }
 
 /// Returns a message for each pattern that matches keys of someone else's.
-pub async fn claim_keys(engine: &Engine, schema: &Arc<Schema>) -> Result<Vec<String>, RedisError> {
+pub async fn claim_keys(
+    backends: &Backends,
+    schema: &Arc<Schema>,
+) -> Result<Vec<String>, RedisError> {
     if schema.routes.is_empty() {
-        // With no maps, the proxy's user need not be allowed to.
-        let _ = ownership::read_claims(&engine.backends.ownership).await;
+        // A proxy with no maps may have a user who cannot read the claims, which is no fault.
+        let _ = ownership::read_claims(&backends.ownership).await;
         return Ok(Vec::new());
     }
-    let links = Links::open(
-        &engine.backends.endpoint,
-        &engine.backends.names,
-        Duration::ZERO,
-        None,
-        |_| {},
-    )
-    .await?;
+    let links =
+        Links::open(&backends.endpoint, &backends.names, Duration::ZERO, None, |_| {}).await?;
     if let Some(fault) = crate::engine::write_behind::fault(&links, schema).await? {
         return Ok(vec![format!("redis.url: {fault}")]);
     }
-    let found = engine.backends.ownership.foreign_keys(&links.shards, schema).await?;
+    let found = backends.ownership.foreign_keys(&links.shards, schema).await?;
     // All or none, since other proxies would heed the claims of maps that are never used.
     if found.is_empty() {
         let maps: Vec<_> = schema.maps().collect();
-        engine.backends.ownership.take(&links.shards, &maps).await?;
+        backends.ownership.take(&links.shards, &maps).await?;
     }
     Ok(found.iter().map(ownership::complaint).collect())
 }
 
-/// So that the first reads are cached, where that takes only a moment.
+/// Waits a moment for the cache to be trusted, so that the first reads can use it.
 pub async fn wait_for_trust(shared: &Shared) {
     let deadline = Instant::now() + TRUST_PATIENCE;
     let mut asked = shared.config.changes.source == Source::ProxyOnly;

@@ -2,12 +2,11 @@
 
 use std::fmt::{Display, Write};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use metrics::{counter, gauge, histogram};
 
-use super::Shared;
+use super::shared::Shared;
 use crate::config::Source;
 use crate::mapping::schema::Route;
 use crate::trust::Distrust;
@@ -25,21 +24,14 @@ pub fn first_distrust(shared: &Shared) -> Option<Distrust> {
     shared.engine.backends.schema.current().routes.iter().find_map(|route| distrust(shared, route))
 }
 
-fn redis_is_up(shared: &Shared) -> bool {
-    match shared.engine.backends.config.get().maps.is_empty() {
-        true => shared.redis_answers.load(Relaxed),
-        false => shared.engine.backends.trust.links().is_ok(),
-    }
-}
-
 pub fn info(shared: &Shared) -> String {
     let (engine, mut text) = (&shared.engine, String::from("# Throughline\r\n"));
     let mut line = |name: &str, value: &dyn Display| _ = write!(text, "{name}:{value}\r\n");
     let yes_no = |yes| if yes { "yes" } else { "no" };
     let doubt = first_distrust(shared);
     line("version", &env!("CARGO_PKG_VERSION"));
-    line("clients", &shared.clients.load(Relaxed));
-    line("redis", &if redis_is_up(shared) { "up" } else { "down" });
+    line("clients", &shared.clients.get());
+    line("redis", &if shared.redis_is_up() { "up" } else { "down" });
     line("source", &if shared.config.changes.source == Source::Wal { "wal" } else { "proxy-only" });
     line("follower", &if shared.follower.is_leading() { "leader" } else { "standby" });
     line("trusted", &yes_no(doubt.is_none()));
@@ -113,8 +105,8 @@ fn set_gauges(shared: &Shared) {
     }
     gauge!("throughline_follower_leader").set(flag(shared.follower.is_leading()));
     gauge!("throughline_follower_lag_seconds").set(engine.backends.trust.lag().unwrap_or_default());
-    gauge!("throughline_redis_up").set(flag(redis_is_up(shared)));
-    gauge!("throughline_clients").set(shared.clients.load(Relaxed) as f64);
+    gauge!("throughline_redis_up").set(flag(shared.redis_is_up()));
+    gauge!("throughline_clients").set(shared.clients.get() as f64);
     gauge!("throughline_local_cache_bytes").set(engine.backends.trust.local_bytes() as f64);
     let (data, control) = (
         engine.backends.databases.primary.connections(),

@@ -1,6 +1,7 @@
 //! The backend's commands, learnt from its reply to COMMAND.
 
 mod key_spec;
+mod properties;
 mod role;
 
 use std::sync::Arc;
@@ -9,6 +10,7 @@ use foldhash::HashMap;
 
 pub use self::key_spec::{KeyAccess, sort_patterns};
 use self::key_spec::{KeyFinder, has_flag};
+pub use self::properties::{PauseChange, PerKey, Properties, SubscriptionKind};
 pub use self::role::Role;
 use crate::mapping::ops::{self, Op};
 use crate::resp::{Args, Frame};
@@ -51,6 +53,7 @@ pub struct CommandInfo {
     /// Whether it is refused inside a MULTI, which that aborts.
     pub no_multi: bool,
     pub role: Role,
+    pub properties: Properties,
     /// ACL categories, without the `@`.
     pub categories: Vec<String>,
     /// For a command that the backend lacks, the one whose ACL rules apply to it.
@@ -160,6 +163,7 @@ impl CommandInfo {
             no_auth: flag("no_auth"),
             no_multi: flag("no_multi"),
             role: Role::of(&name),
+            properties: Properties::of(&name),
             categories: categories.map(str::to_ascii_lowercase).collect(),
             stand_in: None,
             arity: entry.items().get(1)?.integer()?,
@@ -177,6 +181,39 @@ impl CommandInfo {
     #[inline]
     pub fn arity_fits(&self, argc: usize) -> bool {
         ops::arity_fits(self.arity, argc)
+    }
+
+    /// Whether it may go over a shared connection, in a pipeline with other commands.
+    #[inline]
+    pub fn can_share_connection(&self) -> bool {
+        matches!(self.role, Role::Plain | Role::Publish) && !self.blocking && !self.admin
+    }
+
+    /// Whether it may go over a shared connection once the proxy has looked at it by itself.
+    pub fn can_share_connection_alone(&self) -> bool {
+        self.can_share_connection()
+            || self.role.surveys_database()
+            || matches!(self.role, Role::Move | Role::Copy | Role::Sort)
+    }
+
+    /// Whether, inside a transaction, it neither needs nor leaves any state on its connection.
+    pub fn is_stateless_in_multi(&self) -> bool {
+        use Role::*;
+        matches!(self.role, Plain | Publish | Script | Move | Copy) && !self.admin
+    }
+
+    /// Whether its name and its keys decide if a user may run it. They do not for a script, for
+    /// SORT, whose patterns reach further keys, or for a module's command, which may do anything.
+    pub fn is_authorised_by_its_keys(&self) -> bool {
+        let is_built_in = self.categories.iter().any(|name| name == "fast" || name == "slow");
+        matches!(self.role, Role::Plain | Role::Move | Role::Copy) && is_built_in
+    }
+
+    /// Whether it is a REPLCONF ACK or GETACK.
+    pub fn is_replica_ack(&self, args: Args) -> bool {
+        self.properties.carries_replica_acks
+            && (args.is(1, "ack") || args.is(1, "getack"))
+            && args.len() % 2 == 1
     }
 
     /// Whether the backend says where all its keys are.

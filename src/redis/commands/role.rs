@@ -42,6 +42,17 @@ pub enum Role {
 }
 
 impl Role {
+    /// Whether it lists or counts keys that it does not name.
+    pub fn surveys_database(self) -> bool {
+        matches!(self, Self::Keys | Self::Scan | Self::DbSize | Self::RandomKey)
+    }
+
+    /// Whether a transaction may hold it, and it then changes the connection's state at EXEC.
+    pub fn changes_session_in_multi(self) -> bool {
+        use Role::*;
+        matches!(self, Hello | Select | ClientTracking | Client | Monitor | Subscribe | Unsubscribe)
+    }
+
     pub(super) fn of(name: &str) -> Self {
         match name.split_once('|').unwrap_or((name, "")) {
             ("auth", _) => Self::Auth,

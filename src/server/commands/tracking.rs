@@ -1,0 +1,72 @@
+//! CLIENT TRACKING of mapped keys. Redis tracks the keys that a connection reads, so each read that
+//! the proxy answers is also sent on the client's dedicated connection, and that reply is dropped.
+
+use crate::engine::Engine;
+use crate::engine::aside::AsideCommand;
+use crate::mapping::map::Key;
+use crate::mapping::unit::{Reach, Unit};
+use crate::redis::commands::Role;
+use crate::server::connection::{DedicatedConnection, Expect, Hangup, Relay, Session};
+
+/// Has Redis track the keys that `unit` is about to read.
+pub async fn track_rows(
+    engine: &Engine,
+    session: &Session,
+    relay: &mut Relay,
+    unit: &Unit,
+) -> Result<(), Hangup> {
+    if !session.tracking {
+        return Ok(());
+    }
+    let reads: Vec<_> = unit.steps.iter().filter(|step| step.reach() == Reach::Nothing).collect();
+    let Some((last, earlier)) = reads.split_last() else { return Ok(()) };
+    // Cache the rows first. Storing them later would invalidate the very read that loaded them.
+    let rows: Vec<_> = reads.iter().flat_map(|step| &step.keys).map(Into::into).collect();
+    engine.read(&rows, &[], &session.misses).await;
+    // All in one write, so that no invalidation comes between them and overtakes the reply.
+    if let Some(dedicated) = relay.redis.dedicated_mut() {
+        for step in earlier {
+            repeat_caching(session, dedicated);
+            dedicated.send(step.command.args().bytes(), Expect::MUTED);
+        }
+        repeat_caching(session, dedicated);
+    }
+    let _ = relay.ask(session, last.command.args().bytes()).await?;
+    for step in reads {
+        let args = step.command.args();
+        for (key, position) in step.keys.iter().zip(step.op.key_positions(args.len())) {
+            engine.tracking.track(key, &args[position]);
+        }
+    }
+    Ok(())
+}
+
+/// Has Redis track the `aside` keys that `read` is about to read over another connection.
+pub async fn track_aside(
+    engine: &Engine,
+    session: &Session,
+    relay: &mut Relay,
+    read: &AsideCommand<'_>,
+) -> Result<(), Hangup> {
+    if !session.tracking || !read.info.read_only || read.info.role == Role::Script {
+        return Ok(());
+    }
+    if let Some(dedicated) = relay.redis.dedicated_mut() {
+        repeat_caching(session, dedicated);
+    }
+    let _ = relay.ask(session, read.as_sent().bytes()).await?;
+    for key in &read.keys {
+        if let Ok(map) = &key.route.map {
+            let spelling = &read.as_sent()[key.position];
+            engine.tracking.track(&Key { map: map.clone(), name: key.name.clone() }, spelling);
+        }
+    }
+    Ok(())
+}
+
+/// Redis applies a CLIENT CACHING to the next command only.
+fn repeat_caching(session: &Session, dedicated: &mut DedicatedConnection) {
+    if let Some(caching) = &session.caching {
+        dedicated.send(caching.args().bytes(), Expect::MUTED);
+    }
+}
