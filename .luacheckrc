@@ -3,7 +3,7 @@ local shared = {
   'src/store/lua/cluster.lua',
   'src/store/lua/arguments.lua',
   'src/store/lua/prelude.lua',
-  'src/follower/lua/lease.lua',
+  'src/follower/lua/leadership.lua',
   'src/engine/aside/lua/ledger.lua',
   'src/engine/aside/lua/aside_misses.lua',
   'src/engine/write_behind/lua/queue.lua',

@@ -99,7 +99,7 @@ impl<W: StagedWork> Batcher<W> {
 
 impl<W: StagedWork> Shared<W> {
     async fn drain(self: Arc<Self>) {
-        // Setting a timer costs a system call, and putting it off does not.
+        // Setting a timer costs a system call, and moving it later does not, so one is reused.
         let mut timer = pin!(tokio::time::sleep(SLOW));
         loop {
             if W::GATHERS {
@@ -152,7 +152,8 @@ impl<W: StagedWork> Shared<W> {
                 senders.push(sender);
             }
         }
-        (queue.running, queue.on_arrival) = (!jobs.is_empty(), None);
+        queue.running = !jobs.is_empty();
+        queue.on_arrival = None;
         (jobs, senders)
     }
 }

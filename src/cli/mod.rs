@@ -2,6 +2,7 @@
 
 mod audit;
 mod check;
+mod common;
 mod completions;
 mod init;
 mod panics;
@@ -9,18 +10,12 @@ mod serve;
 mod uninstall;
 
 use std::ffi::OsString;
-use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Duration;
 
-use clap::{Parser, Subcommand, ValueHint};
+use clap::{Parser, Subcommand};
 
-use crate::config::{Config, ConfigError};
-
-/// The exit status for a fault in the set-up, as clap's is for one on the command line.
-const BAD_CONFIGURATION: u8 = 2;
-
-const PATIENCE: Duration = Duration::from_secs(10);
+use self::common::BAD_CONFIGURATION;
+use crate::config::ConfigError;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -52,37 +47,6 @@ enum Command {
     Uninstall(uninstall::Args),
     /// Print a completion script for a shell
     Completions(completions::Args),
-}
-
-/// The `--config` option, to flatten into a subcommand's arguments.
-#[derive(clap::Args)]
-pub struct ConfigFile {
-    /// The configuration file
-    #[arg(
-        short = 'c',
-        long = "config",
-        env = "THROUGHLINE_CONFIG",
-        value_name = "FILE",
-        value_hint = ValueHint::FilePath
-    )]
-    pub path: PathBuf,
-}
-
-impl ConfigFile {
-    pub fn load(&self) -> Result<Config, ConfigError> {
-        Config::load(&self.path)
-    }
-}
-
-/// Runs a subcommand that needs only one thread.
-fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
-}
-
-/// Nobody is waiting on a subcommand's calls, so they get longer than a client's would.
-fn be_patient(config: &mut Config) {
-    config.redis.timeout = config.redis.timeout.max(PATIENCE);
-    config.postgres.timeout = config.postgres.timeout.max(PATIENCE);
 }
 
 /// `arguments` start with the program's name.

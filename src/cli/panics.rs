@@ -1,8 +1,8 @@
 //! A panic ends the process.
 //!
-//! Tokio would end only the task. Whatever waited for that task would then wait for ever, and shared
-//! state could be left half changed, while the health check still passed. The protocol is safe
-//! against a proxy that dies at any point, so dying is the safe answer.
+//! Tokio would end only the task. Whatever waited for that task would then wait for ever, and
+//! shared state could be left half changed, while the health check still passed. The protocol is
+//! safe against a proxy that dies at any point, so dying is the safe answer.
 
 use std::io::Write;
 

@@ -9,7 +9,7 @@ use tokio::net::TcpListener;
 use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::ConfigFile;
+use super::common::ConfigFile;
 use crate::config::Config;
 use crate::server::Server;
 use crate::{net, telemetry};
@@ -27,8 +27,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let config = args.config.load()?;
     telemetry::init_logs(&config.log);
     net::raise_open_file_limit();
-    // This count respects a container's CPU limit. One core is left to the kernel's network work and
-    // to the application: on two, a second thread makes the proxy slower.
+    // This count respects a container's CPU limit. One core is left to the kernel's network work
+    // and to the application: on two, a second thread makes the proxy slower.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let runtime = match config.threads.unwrap_or((cores - 1).max(1)) {
         1 => Builder::new_current_thread().enable_all().build(),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 
-use super::ConfigFile;
+use super::common::ConfigFile;
 use crate::backends::Backends;
 use crate::engine::write_behind::landed::{self, Removal};
 use crate::engine::write_behind::queue::Backlog;
@@ -22,7 +22,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let config = args.config.load()?;
-    super::block_on(async { uninstall(Backends::new(config, false)?).await })?;
+    super::common::block_on(async { uninstall(Backends::new(config, false)?).await })?;
     Ok(ExitCode::SUCCESS)
 }
 

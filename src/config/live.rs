@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arc_swap::ArcSwap;
 use tokio::sync::Notify;
 
-use super::Config;
+use super::settings::Config;
 
 pub struct LiveConfig {
     config: ArcSwap<Config>,

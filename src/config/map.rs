@@ -8,7 +8,7 @@ use std::time::Duration;
 use indexmap::IndexMap;
 use serde::Deserialize;
 
-use super::ConfigError;
+use super::error::ConfigError;
 use super::keys::{PlainKeys, Segment, parse_pattern};
 use super::reader::Section;
 use super::values::{self, duration, one_of};

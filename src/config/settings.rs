@@ -1,22 +1,73 @@
-//! Every setting outside the maps, with its default.
+//! The whole configuration, and the default of every setting outside the maps.
 
+use std::path::Path;
 use std::time::Duration;
 
 use tracing::Level;
 
+use super::error::ConfigError;
+use super::keys::PlainKeys;
+use super::map::{self, MapConfig, Mode};
+use super::postgres_url::PostgresUrl;
 use super::reader::{Document, Section};
+use super::redis_url::{RedisUrl, Topology};
+use super::sections::{
+    Changes, Limits, ListenerTls, LocalCacheConfig, LogConfig, LogFormat, PostgresConfig,
+    RedisConfig, Source,
+};
 use super::values::{
     self, boolean, buffer_size, count_up_to, duration, duration_from, host_and_port, one_of,
-};
-use super::{
-    Changes, Config, ConfigError, Limits, ListenerTls, LocalCacheConfig, LogConfig, LogFormat,
-    Mode, PlainKeys, PostgresConfig, PostgresUrl, RedisConfig, RedisUrl, Source, Topology, map,
 };
 use crate::net::Address;
 
 type Result<T> = std::result::Result<T, ConfigError>;
 
 const MIB: usize = 1 << 20;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub listen: Address,
+    pub http_listen: Option<String>,
+    pub allow_non_atomic_multi: bool,
+    pub threads: Option<usize>,
+    pub shutdown_timeout: Duration,
+    pub tls: Option<ListenerTls>,
+    pub log: LogConfig,
+    pub limits: Limits,
+    pub redis: RedisConfig,
+    pub postgres: PostgresConfig,
+    pub changes: Changes,
+    pub local_cache: LocalCacheConfig,
+    pub plain_keys: PlainKeys,
+    pub maps: Vec<MapConfig>,
+}
+
+impl Config {
+    /// Whether any map keeps acknowledged writes in Redis.
+    pub fn queues_writes(&self) -> bool {
+        self.maps.iter().any(|map| map.mode.queues_writes())
+    }
+
+    /// Reads the file, then applies the `THROUGHLINE_*` environment variables.
+    pub fn load(path: &Path) -> Result<Self> {
+        let text = std::fs::read_to_string(path).map_err(|error| {
+            ConfigError(format!(
+                "{}: cannot read the configuration: {error}; pass a UTF-8 TOML file as --config, \
+                 or write one with `throughline init`",
+                path.display()
+            ))
+        })?;
+        let environment = std::env::vars_os()
+            .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
+            .collect();
+        read(&Document::new(path, &text, environment))
+    }
+
+    /// Reads `text` as if it were the file at `path`, ignoring the environment.
+    pub fn parse(path: &Path, text: &str) -> Result<Self> {
+        read(&Document::new(path, text, Default::default()))
+    }
+}
 
 /// Several heartbeats, each a commit and a round trip to Redis, must fit within the bound.
 const LEAST_STALENESS: Duration = Duration::from_millis(50);

@@ -1,4 +1,5 @@
-//! Evicts keys, by sending the scripts that drop them to wherever a proxy may still be reading them.
+//! Evicts keys, by sending the scripts that drop them to wherever a proxy may still be reading
+//! them.
 //!
 //! That is each key's shard, unless a Cluster's slots have moved. Another proxy may then still
 //! trust what it read from the former owner, and only a notice from there reaches its barrier.
@@ -20,7 +21,7 @@ use crate::trust::Trust;
 const RETRY_PAUSE: Duration = Duration::from_millis(5);
 
 /// Script calls that drop some keys, and that are safe to repeat.
-pub trait Dropping: Sync {
+pub trait DropOperation: Sync {
     type Output: Send;
 
     /// No more than one script takes.
@@ -30,22 +31,23 @@ pub trait Dropping: Sync {
     -> impl Future<Output = Result<Self::Output, RedisError>> + Send;
 }
 
-/// Hears of keys that have gone stale, for a mode that must remember that after their copies are gone.
+/// Hears of keys that have gone stale, for a mode that must remember that after their copies are
+/// gone.
 pub trait ChangeListener: Send + Sync {
     /// Their rows have changed. Their copies are dropped after this.
-    fn changed<'a>(&'a self, shards: &'a Shards, keys: &'a [Key]) -> Noted<'a>;
+    fn changed<'a>(&'a self, shards: &'a Shards, keys: &'a [Key]) -> ListenerFuture<'a>;
 
     /// A client is evicting them.
-    fn evicted<'a>(&'a self, shards: &'a Shards, keys: Vec<&'a Key>) -> Noted<'a>;
+    fn evicted<'a>(&'a self, shards: &'a Shards, keys: Vec<&'a Key>) -> ListenerFuture<'a>;
 
     /// The maps have been purged, since any of their rows may have changed unseen.
-    fn purged<'a>(&'a self, shards: &'a Shards, maps: &'a [Arc<Map>]) -> Noted<'a>;
+    fn purged<'a>(&'a self, shards: &'a Shards, maps: &'a [Arc<Map>]) -> ListenerFuture<'a>;
 
     /// Whether it cares for this map's keys.
     fn listens_to(&self, map: &Map) -> bool;
 }
 
-pub type Noted<'a> = BoxFuture<'a, Result<(), RedisError>>;
+pub type ListenerFuture<'a> = BoxFuture<'a, Result<(), RedisError>>;
 
 pub struct Evictor {
     pub trust: Arc<Trust>,
@@ -73,28 +75,29 @@ impl Evictor {
     pub async fn set_lives(&self, lives: &[(&Key, Duration)]) -> Result<i64, Failure> {
         let mut deleted = 0;
         for chunk in lives.chunks(MAX_KEYS) {
-            deleted += self.drop_with(&Lives { lives: chunk, listener: &*self.listener }).await?;
+            deleted +=
+                self.drop_with(&SetLives { lives: chunk, listener: &*self.listener }).await?;
         }
         self.trust.outlast_read_leases(Instant::now()).await;
         Ok(deleted)
     }
 
-    pub async fn drop_with<D: Dropping>(&self, dropping: &D) -> Result<D::Output, Failure> {
-        let links = self.trust.links_for(dropping.keys())?;
-        let result = dropping.run(&links.shards).await;
-        let at_rest = || {
+    pub async fn drop_with<D: DropOperation>(&self, operation: &D) -> Result<D::Output, Failure> {
+        let links = self.trust.links_for(operation.keys())?;
+        let result = operation.run(&links.shards).await;
+        let slots_are_stable = || {
             let epoch = self.trust.epoch(Instant::now());
             result.is_ok() && epoch.is_some_and(|epoch| std::ptr::eq(&*epoch.links, &*links))
         };
-        if links.shards.layout.is_none() || at_rest() {
+        if links.shards.layout.is_none() || slots_are_stable() {
             return Ok(result?);
         }
-        Box::pin(self.drop_amid_moves(dropping, links.shards.clone(), result)).await
+        Box::pin(self.drop_while_resharding(operation, links.shards.clone(), result)).await
     }
 
-    async fn drop_amid_moves<D: Dropping>(
+    async fn drop_while_resharding<D: DropOperation>(
         &self,
-        dropping: &D,
+        operation: &D,
         mut shards: Shards,
         mut result: Result<D::Output, RedisError>,
     ) -> Result<D::Output, Failure> {
@@ -107,7 +110,7 @@ impl Evictor {
                 self.trust.reread();
                 let current = self.trust.links()?.shards.lenient(&self.names, layout);
                 std::mem::replace(&mut shards, current).dismiss_those_not_in(&shards).await;
-                result = dropping.run(&shards).await;
+                result = operation.run(&shards).await;
                 if result.is_ok() || Instant::now() > deadline {
                     break;
                 }
@@ -116,7 +119,7 @@ impl Evictor {
         }
         let output = result?;
         if let Some(layout) = shards.layout.clone() {
-            let names: Vec<_> = dropping.keys().map(|key| &key.name).collect();
+            let names: Vec<_> = operation.keys().map(|key| &key.name).collect();
             tell_other_shards(&shards.lenient(&self.names, layout), &names).await;
         }
         Ok(output)
@@ -124,12 +127,12 @@ impl Evictor {
 }
 
 /// A new life for each key's copy.
-struct Lives<'a> {
+struct SetLives<'a> {
     lives: &'a [(&'a Key, Duration)],
     listener: &'a dyn ChangeListener,
 }
 
-impl Dropping for Lives<'_> {
+impl DropOperation for SetLives<'_> {
     /// How many copies were deleted.
     type Output = i64;
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Semaphore;
 
-use super::evictor::{Dropping, Evictor};
+use super::evictor::{DropOperation, Evictor};
 use super::scripts::{BEGIN, FINISH, FINISH_BY_DROPPING};
 use crate::failure::Failure;
 use crate::mapping::draft::NewCopy;
@@ -38,7 +38,7 @@ pub struct Intents {
     begun_at_ms: Vec<i64>,
     /// When the last `begin` returned, the one before the commit. The rows have been read by then,
     /// so a lease from here also outlasts the old values of any commit that the replies reveal.
-    settled: Instant,
+    begun: Instant,
 }
 
 impl Intents {
@@ -50,7 +50,7 @@ impl Intents {
             epoch: evictor.trust.latest_epoch(),
             keys: Vec::new(),
             begun_at_ms: Vec::new(),
-            settled: Instant::now(),
+            begun: Instant::now(),
             evictor,
             is_followed,
         }
@@ -67,7 +67,7 @@ impl Intents {
             let times = self.evictor.drop_with(&Begin { intents: self, keys }).await?;
             self.begun_at_ms.extend(times);
         }
-        self.settled = Instant::now();
+        self.begun = Instant::now();
         Ok(())
     }
 
@@ -75,7 +75,7 @@ impl Intents {
     /// no proxy answers with what the keys held before.
     pub async fn finish(self, copies: &[Option<NewCopy>]) {
         if sabotage::holds("writer-wait") {
-            self.evictor.trust.outlast_read_leases(self.settled).await;
+            self.evictor.trust.outlast_read_leases(self.begun).await;
         }
         match self.try_finish(copies).await {
             Ok(0) => {}
@@ -95,11 +95,11 @@ impl Intents {
         Ok(lost)
     }
 
-    /// Meanwhile the intents keep the old values out.
+    /// Until that succeeds, the intents keep readers from storing the old values.
     fn retry_in_background(self) {
         let Ok(permit) = RETRIES.try_acquire() else { return };
         tokio::spawn(async move {
-            while self.settled.elapsed() < self.life {
+            while self.begun.elapsed() < self.life {
                 tokio::time::sleep(RETRY_PAUSE).await;
                 if self.try_finish(&[]).await.is_ok() {
                     break;
@@ -115,7 +115,7 @@ struct Begin<'a> {
     keys: &'a [Key],
 }
 
-impl Dropping for Begin<'_> {
+impl DropOperation for Begin<'_> {
     /// For each key, its shard's time.
     type Output = Vec<i64>;
 
@@ -145,7 +145,7 @@ struct Finish<'a> {
     copies: &'a [Option<NewCopy>],
 }
 
-impl Dropping for Finish<'_> {
+impl DropOperation for Finish<'_> {
     /// How many intents Redis had lost.
     type Output = usize;
 
@@ -159,7 +159,8 @@ impl Dropping for Finish<'_> {
             .listener
             .changed(shards, &self.intents.keys[self.range.clone()])
             .await?;
-        // An epoch's name means nothing on another connection: Redis may have been restored.
+        // Stores only on the epoch's own connections. On new ones, Redis may have been restored
+        // from a snapshot that has the same epoch.
         let epoch = self.intents.epoch.as_deref();
         let epoch = epoch.filter(|epoch| std::ptr::eq(&epoch.links.shards, shards));
         let finish = |shard, keys| self.finish(shard, keys, epoch);
@@ -198,7 +199,7 @@ impl Finish<'_> {
             |nth: usize| copies.get(nth).and_then(Option::as_ref).is_some_and(|copy| copy.written);
         call.argument("token", token).argument("epoch", epoch.map(|epoch| &epoch.id));
         call.flags("followed", keys.iter().map(|&(nth, _)| *is_followed && written(nth)));
-        // A map that is not vouched for may have a new trigger, which can change any of the rows.
+        // A map that is not trusted may have a new trigger, which can change any of the rows.
         let all = &self.intents.keys;
         let trusted = epoch.is_some_and(|epoch| all.iter().all(|key| epoch.vouches_for(&key.map)));
         let copy_of = |&(nth, key): &(usize, _)| {

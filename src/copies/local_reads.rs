@@ -58,30 +58,33 @@ pub async fn read(
     let epoch = trust.epoch(arrival);
     let mut reads = Vec::with_capacity(keys.len());
     let together = !groups.is_empty();
-    let recall = epoch.as_deref().and_then(|e| Recall::new(e, keys, arrival, together, &mut reads));
+    let hits =
+        epoch.as_deref().and_then(|e| LocalHits::new(e, keys, arrival, together, &mut reads));
     reads.resize(keys.len(), None);
-    // Hits come from an earlier instant than what is fetched.
+    // Hits are from an earlier instant than what is fetched, so a group cannot mix the two.
     let is_torn = |reads: &[Option<Read>]| {
         groups.iter().any(|group| reads[group.clone()].iter().any(Option::is_none))
     };
     let mut fetched = Vec::new();
-    if let Some(recall) = recall.filter(|_| !is_torn(&reads)) {
+    if let Some(hits) = hits.filter(|_| !is_torn(&reads)) {
         // Futures are boxed, so that a connection's state stays small while it only hits.
         match together || reads.iter().all(Option::is_some) {
-            true => recall.wait().await,
+            true => hits.wait().await,
             false => {
-                ((), fetched) =
-                    Box::pin(join(recall.wait(), fetch_rest(source, keys, &reads, false))).await
+                let rest = fetch_rest(source, keys, &reads, false);
+                fetched = Box::pin(join(hits.wait(), rest)).await.1;
             }
         }
-        recall.sift(keys, &mut reads);
+        hits.discard_invalidated(keys, &mut reads);
     }
     let atomic = is_torn(&reads);
     if atomic {
         reads.fill(None);
     }
     count_local_hits(keys, &reads);
-    fetched.into_iter().for_each(|(place, read)| reads[place] = Some(read));
+    for (place, read) in fetched {
+        reads[place] = Some(read);
+    }
     if reads.iter().any(Option::is_none) {
         for (place, read) in Box::pin(fetch_rest(source, keys, &reads, atomic)).await {
             reads[place] = Some(read);
@@ -105,8 +108,9 @@ async fn fetch_rest(
 }
 
 /// Entries found in memory. One counts if it was there before a barrier and no invalidation has
-/// come for it by the end of that barrier. All such entries were current together, when it was sent.
-struct Recall<'a> {
+/// come for it by the end of that barrier. All such entries were current together, when it was
+/// sent.
+struct LocalHits<'a> {
     epoch: &'a Epoch,
     local: &'a LocalCache,
     stamp: Stamp,
@@ -114,7 +118,7 @@ struct Recall<'a> {
     barriers: Option<Barriers<'a>>,
 }
 
-impl<'a> Recall<'a> {
+impl<'a> LocalHits<'a> {
     /// Appends what it finds to `reads`. `None` if that is nothing.
     fn new(
         epoch: &'a Epoch,
@@ -125,14 +129,15 @@ impl<'a> Recall<'a> {
     ) -> Option<Self> {
         let local = epoch.local.as_ref()?;
         let barriers = epoch.links.barriers(keys.iter().map(|key| &*key.name));
-        // Judged before the entries are looked up, so that the barrier's invalidations precede them.
+        // Judged before the entries are looked up, so that the barrier's invalidations precede
+        // them.
         let barriers = (together || !barriers.cover(arrival)).then_some(barriers);
         let (stamp, view) = (local.stamp(), local.view());
-        for alike in by_map(keys) {
-            let vouched = epoch.vouches_for(alike[0].map);
-            let usable = |entry: &&Arc<Entry>| vouched && entry.deadline > arrival;
+        for same_map in by_map(keys) {
+            let trusted = epoch.vouches_for(same_map[0].map);
+            let usable = |entry: &&Arc<Entry>| trusted && entry.deadline > arrival;
             reads.extend(
-                alike.iter().map(|key| view.get(&key.name).filter(usable).cloned().map(Ok)),
+                same_map.iter().map(|key| view.get(&key.name).filter(usable).cloned().map(Ok)),
             );
         }
         reads.iter().any(Option::is_some).then_some(Self { epoch, local, stamp, barriers })
@@ -147,7 +152,7 @@ impl<'a> Recall<'a> {
     }
 
     /// Goes in order, so that a later mention of a key is never the older.
-    fn sift(&self, keys: &[Wanted], reads: &mut [Option<Read>]) {
+    fn discard_invalidated(&self, keys: &[Wanted], reads: &mut [Option<Read>]) {
         let has_ended = self.epoch.has_ended();
         for (key, read) in keys.iter().zip(reads) {
             if has_ended || !self.local.survived(&key.name, self.stamp) {
@@ -162,8 +167,8 @@ fn by_map<'a, 'k>(keys: &'a [Wanted<'k>]) -> impl Iterator<Item = &'a [Wanted<'k
 }
 
 fn count_local_hits(keys: &[Wanted], mut reads: &[Option<Read>]) {
-    for alike in by_map(keys) {
-        let found = reads.split_off(..alike.len()).unwrap_or_default();
-        alike[0].map.stats.local_hits.add(found.iter().flatten().count() as u64);
+    for same_map in by_map(keys) {
+        let found = reads.split_off(..same_map.len()).unwrap_or_default();
+        same_map[0].map.stats.local_hits.add(found.iter().flatten().count() as u64);
     }
 }

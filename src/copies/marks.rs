@@ -1,12 +1,12 @@
-//! The marks of watched keys. WATCH compares the version of the key's row, but a row that appears and goes
-//! again leaves no version behind. So such a key also gets a mark in Redis, which EXEC must find
-//! unchanged. model/watch.pml checks this.
+//! The marks of watched keys. WATCH compares the version of the key's row, but a row that appears
+//! and goes again leaves no version behind. So such a key also gets a mark in Redis, which EXEC
+//! must find unchanged. model/watch.pml checks this.
 //!
 //! A writer that takes a row away removes the mark, between its lock and its commit. The follower
 //! does so for every change in the WAL. A mark that Redis loses fails the watch, which is safe.
 //!
-//! A write-behind key's version is its value, since draining changes its row. A value can return, so
-//! it always gets a mark, which each queued write removes.
+//! A write-behind key's version is its value, since draining changes its row. A value can return,
+//! so it always gets a mark, which each queued write removes.
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
@@ -54,7 +54,8 @@ impl Marks {
         }
     }
 
-    /// The marks that the keys have now. Call it once no other write to them can come before EXEC's.
+    /// The marks that the keys have now. Call it once no other write to them can come before
+    /// EXEC's.
     pub async fn read(&self, keys: Vec<&Key>) -> Result<HashMap<Bytes, Mark>, Failure> {
         let marks = run_watch(&self.trust, &keys, None).await?;
         Ok(keys

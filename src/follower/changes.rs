@@ -25,7 +25,7 @@ pub struct Changes {
     /// The length of those keys, counting each as often as it was changed.
     key_bytes: usize,
     /// The fingerprints of maps that have changed in ways that no list of keys describes.
-    pub spoiled: HashSet<u64>,
+    pub maps_to_purge: HashSet<u64>,
     /// The transactions that made these changes.
     pub xids: Vec<u32>,
     /// The time in the latest heartbeat among these changes, and its place in the WAL.
@@ -41,9 +41,15 @@ impl Changes {
     }
 }
 
-/// One of the schema's dependents that a table feeds, where in a row its key columns are, and where
-/// the only columns that matter are, if an update's old row shows them all.
-type Source = (usize, Option<Vec<usize>>, Option<Vec<usize>>);
+/// How a table's rows lead to the keys of one map.
+struct Source {
+    /// A position in the schema's `dependents`.
+    dependent: usize,
+    /// Where the key columns are in a row. `None` if the stream lacks one of them.
+    positions: Option<Vec<usize>>,
+    /// Where the columns are whose change matters. `None` if every update counts.
+    heeded: Option<Vec<usize>>,
+}
 
 /// A table as the stream last described it. Only the columns of its replica identity have names.
 type Columns = Vec<Option<Vec<u8>>>;
@@ -77,7 +83,10 @@ impl Decoder {
 
     pub fn decode(&mut self, event: ReplicationEvent, changes: &mut Changes) -> anyhow::Result<()> {
         match event {
-            ReplicationEvent::Begin { xid, .. } => (self.xid, self.token) = (xid, Bytes::new()),
+            ReplicationEvent::Begin { xid, .. } => {
+                self.xid = xid;
+                self.token = Bytes::new();
+            }
             ReplicationEvent::Message { transactional: true, prefix, content, .. } => {
                 match prefix.as_str() {
                     TOKEN_MESSAGE => {
@@ -114,7 +123,7 @@ impl Decoder {
             let is_known = |leaf: &Leaf| i64::from(leaf.oid) == partition;
             if i64::from(relation.table.oid) == root && !relation.table.leaves.iter().any(is_known)
             {
-                changes.spoiled.insert(map.fingerprint);
+                changes.maps_to_purge.insert(map.fingerprint);
             }
         }
     }
@@ -139,7 +148,7 @@ impl Decoder {
                 .sources
                 .entry(oid)
                 .or_insert_with(|| sources(schema, oid, self.columns.get(&oid)));
-            for (dependent, positions, heeded) in sources {
+            for Source { dependent, positions, heeded } in sources {
                 if let (Some((Some(old), Some(new))), Some(heeded)) = (&rows, heeded)
                     && heeded.iter().all(|&at| {
                         new.get(at).is_some_and(|c| *c == Cell::Unchanged || old.get(at) == Some(c))
@@ -153,7 +162,7 @@ impl Decoder {
                     key_values(old.as_deref(), new.as_deref(), positions)
                 });
                 let Some(keys) = keys else {
-                    changes.spoiled.insert(map.fingerprint);
+                    changes.maps_to_purge.insert(map.fingerprint);
                     continue;
                 };
                 for key in keys.iter().filter_map(|values| schema.render(map, values)) {
@@ -181,7 +190,12 @@ fn sources(schema: &Schema, oid: u32, columns: Option<&Columns>) -> Vec<Source> 
         Some((0..names.len()).filter(|&at| !dependent.ignores(names[at])).collect())
     };
     let fed = schema.dependents.iter().enumerate().filter(|(_, dependent)| is_fed(dependent));
-    fed.map(|(nth, dependent)| (nth, positions(dependent), heeded(dependent))).collect()
+    fed.map(|(nth, dependent)| Source {
+        dependent: nth,
+        positions: positions(dependent),
+        heeded: heeded(dependent),
+    })
+    .collect()
 }
 
 /// The key columns' values in the old row and in the new. A row with a NULL there has no key.

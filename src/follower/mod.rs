@@ -1,16 +1,16 @@
 //! The follower: one elected proxy reads the WAL and drops the keys of changed rows.
 
-mod beat;
 mod changes;
-mod lease;
+mod follow_loop;
+mod leadership;
+mod new_tables;
 pub mod pgoutput;
 mod scripts;
-mod settling;
 mod slot;
 mod stream;
-mod term;
+mod trusted_maps;
+mod upkeep;
 mod visibility;
-mod vouching;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -20,11 +20,12 @@ use std::time::Duration;
 use anyhow::{anyhow, bail};
 use tokio_util::sync::CancellationToken;
 
-use self::lease::{Deposed, Lease};
-pub use self::slot::Opening;
+use self::follow_loop::FollowLoop;
+use self::leadership::{Deposed, Leadership};
+pub use self::slot::ReplicationConnection;
 use self::stream::Stream;
-use self::term::Term;
-use self::vouching::Vouching;
+use self::trusted_maps::TrustedMaps;
+use self::upkeep::report_follow_error;
 use crate::backends::Backends;
 use crate::config::Source;
 use crate::copies::evictor::ChangeListener;
@@ -44,7 +45,7 @@ pub struct Follower {
     name: String,
     leading: AtomicBool,
     /// Its last replication connection failed to open.
-    shut_out: AtomicBool,
+    last_connect_failed: AtomicBool,
 }
 
 impl Follower {
@@ -54,7 +55,7 @@ impl Follower {
             listener,
             name: new_token(),
             leading: AtomicBool::new(false),
-            shut_out: AtomicBool::new(false),
+            last_connect_failed: AtomicBool::new(false),
         }
     }
 
@@ -62,10 +63,10 @@ impl Follower {
         self.leading.load(Relaxed)
     }
 
-    /// Stands for election whenever there is no follower. After `stop`, hands over and returns.
+    /// Tries to become the follower whenever there is none. After `stop`, hands over and returns.
     pub async fn run(&self, stop: CancellationToken) {
         let mut pause = SHORTEST_PAUSE;
-        while let Some(record) = stop.run_until_cancelled(self.vacancy()).await {
+        while let Some(record) = stop.run_until_cancelled(self.wait_for_vacancy()).await {
             let started = std::time::Instant::now();
             let outcome = self.serve(&record, &stop).await;
             if self.leading.swap(false, Relaxed) {
@@ -73,9 +74,9 @@ impl Follower {
             }
             match outcome {
                 Err(error) if !error.is::<Deposed>() => {
-                    report_obstacle(&self.backends, Some(format!("{error:#}")))
+                    report_follow_error(&self.backends, Some(format!("{error:#}")))
                 }
-                _ => report_obstacle(&self.backends, None),
+                _ => report_follow_error(&self.backends, None),
             }
             pause = if started.elapsed() > 5 * LONGEST_PAUSE {
                 SHORTEST_PAUSE
@@ -90,7 +91,7 @@ impl Follower {
         }
     }
 
-    async fn vacancy(&self) -> Arc<Record> {
+    async fn wait_for_vacancy(&self) -> Arc<Record> {
         let (backends, mut readings) = (&self.backends, self.backends.trust.readings());
         loop {
             if let Ok(record) = &*readings.borrow_and_update()
@@ -106,31 +107,32 @@ impl Follower {
     }
 
     async fn serve(&self, record: &Record, stop: &CancellationToken) -> anyhow::Result<()> {
-        let mut lease = Lease::connect(&self.backends, &self.name).await?;
+        let mut leadership = Leadership::connect(&self.backends, &self.name).await?;
         let outcome = async {
-            let Some(taken) = stop.run_until_cancelled(self.take_office(&mut lease, record)).await
+            let Some(taken) =
+                stop.run_until_cancelled(self.become_follower(&mut leadership, record)).await
             else {
                 return Ok(());
             };
             let (stream, inherited) = taken?;
             tracing::info!(inherited = !inherited.is_empty(), "now the follower");
-            report_obstacle(&self.backends, None);
-            let vouching = Vouching::new(
+            report_follow_error(&self.backends, None);
+            let trusted_maps = TrustedMaps::new(
                 stream.is_some(),
                 inherited,
                 &self.backends.schema.current(),
                 self.listener.clone(),
             );
-            Term::new(&self.backends, &mut lease, stream, vouching).run(stop).await
+            FollowLoop::new(&self.backends, &mut leadership, stream, trusted_maps).run(stop).await
         }
         .await;
         if self.is_leading() {
-            // The next follower need not wait for the lease to run out. Until then, the record is
-            // true as far as its last heartbeat.
+            // The next follower need not wait for the leadership to run out. Until then, the record
+            // is true as far as its last heartbeat.
             let vacate = [("lease_until", "0"), ("handover", ""), ("heir", "")];
-            // An heir that has one shard's record needs the offer to stand on the others.
+            // If a successor has taken one shard's record, it needs `handover` on the others too.
             let deposed = outcome.as_ref().is_err_and(anyhow::Error::is::<Deposed>);
-            let _ = lease
+            let _ = leadership
                 .edit(Some(Notice::Election), if deposed { &vacate[..1] } else { &vacate })
                 .await;
         }
@@ -138,39 +140,40 @@ impl Follower {
     }
 
     /// Returns the stream, and the maps that need no purge.
-    async fn take_office(
+    async fn become_follower(
         &self,
-        lease: &mut Lease,
+        leadership: &mut Leadership,
         record: &Record,
     ) -> anyhow::Result<(Option<Stream>, HashSet<u64>)> {
         let predecessor = record.leader.as_deref().unwrap_or_default();
         if self.backends.config.get().changes.source == Source::ProxyOnly {
-            let inherited = lease.succeed(predecessor).await.unwrap_or_default();
-            lease.renew().await?;
+            let inherited = leadership.succeed(predecessor).await.unwrap_or_default();
+            leadership.renew().await?;
             self.leading.store(true, Relaxed);
             return Ok((None, inherited));
         }
         self.prepare_postgres().await?;
-        if self.shut_out.load(Relaxed) {
-            // Before the lease, which it would keep from a proxy that can connect.
+        if self.last_connect_failed.load(Relaxed) {
+            // Test the connection first, so as not to keep the role from a proxy that can connect.
             self.connect().await?;
         }
         if let Some(slot) =
             record.slot.as_ref().filter(|_| record.handing_over && record.has_leader())
         {
-            // One heir only: each would take a slot and a WAL sender.
-            let home = lease.shards.home();
+            // Only one successor may sign the record's `heir` field, since each would take a slot
+            // and a WAL sender.
+            let home = leadership.shards.home();
             if home.link.call(&["HSETNX", &home.names.trust, "heir", &self.name]).await?
                 != Frame::Integer(1)
             {
                 bail!(Deposed);
             }
             let stream = self.connect().await?.copy_slot(slot).await?;
-            let inherited = lease.succeed(predecessor).await?;
+            let inherited = leadership.succeed(predecessor).await?;
             self.leading.store(true, Relaxed);
             return Ok((Some(stream), inherited));
         }
-        lease.renew().await?;
+        leadership.renew().await?;
         self.leading.store(true, Relaxed);
         let open = async { self.connect().await?.create_slot(record.slot.as_deref()).await };
         let mut open = std::pin::pin!(open);
@@ -185,23 +188,23 @@ impl Follower {
                     record.fingerprints.iter().filter(|_| !sabotage::holds("redis-identity"));
                 return Ok((Some(stream?), believed.copied().collect()));
             }
-            report_obstacle(
+            report_follow_error(
                 &self.backends,
                 Some("the new slot waits for running transactions to end".into()),
             );
-            lease.renew().await?;
-            beat::refuse_to_be_a_standby(&self.backends).await?;
+            leadership.renew().await?;
+            upkeep::refuse_to_be_a_standby(&self.backends).await?;
         }
     }
 
-    async fn connect(&self) -> anyhow::Result<Opening> {
+    async fn connect(&self) -> anyhow::Result<ReplicationConnection> {
         let postgres = self.backends.config.get().postgres.clone();
-        let opening = Opening::connect(&postgres).await;
-        self.shut_out.store(opening.is_err(), Relaxed);
+        let opening = ReplicationConnection::connect(&postgres).await;
+        self.last_connect_failed.store(opening.is_err(), Relaxed);
         opening
     }
 
-    /// A proxy that cannot follow does not stand, so that one that can may.
+    /// Fails if this proxy could not follow, so that it leaves the role to one that can.
     async fn prepare_postgres(&self) -> anyhow::Result<()> {
         let postgres = |error| anyhow!("Postgres: {error}");
         if let Some(hazard) =
@@ -216,7 +219,7 @@ impl Follower {
     }
 }
 
-/// Publishes the mapped tables, unless something else is missing. Returns what is, with the fixes.
+/// Publishes the mapped tables, unless something else is missing. Returns each fault and its fix.
 pub async fn prepare_to_follow(backends: &Backends) -> Result<Vec<String>, DbError> {
     let postgres = backends.config.get().postgres.clone();
     let role = postgres.replication_role();
@@ -236,12 +239,4 @@ pub async fn prepare_to_follow(backends: &Backends) -> Result<Vec<String>, DbErr
         );
     }
     Ok(faults)
-}
-
-fn report_obstacle(backends: &Backends, obstacle: Option<String>) {
-    if backends.trust.set_obstacle(obstacle.clone())
-        && let Some(obstacle) = obstacle
-    {
-        tracing::warn!("cannot follow Postgres: {obstacle}");
-    }
 }

@@ -4,7 +4,7 @@ use crate::store::scripts::scripts;
 
 scripts! {
     SWEEP = "sweep", " flags=allow-oom";
-    INVALIDATE = "invalidate", " flags=allow-oom", "lease";
-    RECORD = "record", " flags=allow-oom", "lease";
-    SUCCEED = "succeed", " flags=allow-oom", "lease";
+    INVALIDATE = "invalidate", " flags=allow-oom", "leadership";
+    RECORD = "record", " flags=allow-oom", "leadership";
+    SUCCEED = "succeed", " flags=allow-oom", "leadership";
 }

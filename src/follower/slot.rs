@@ -16,7 +16,7 @@ use crate::store::scripts::new_token;
 const SLOT_PREFIX: &str = "throughline_";
 /// The client bounds its buffer only by count, and rows can be large. `Stream` does the buffering.
 const BUFFERED_EVENTS: usize = 4;
-/// An heir replays whatever came after the last report.
+/// A successor replays whatever came after the last report.
 const REPORT_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Every membership that exists, spelled as in `catalog.sql`.
@@ -24,12 +24,12 @@ const MEMBERSHIPS: &str = "SELECT concat(p.oid, '/', p.xmin, '/', r.oid) FROM pg
     LATERAL (SELECT oid FROM pg_publication_rel WHERE prpubid = p.oid UNION ALL SELECT NULL) r";
 
 /// A replication connection to the primary that has no slot yet.
-pub struct Opening {
+pub struct ReplicationConnection {
     connection: Connection,
     slot: String,
 }
 
-impl Opening {
+impl ReplicationConnection {
     pub async fn connect(config: &PostgresConfig) -> anyhow::Result<Self> {
         let url = config.replication_url.as_ref().unwrap_or(&config.url);
         let mut failure = anyhow!("the URL names no host");

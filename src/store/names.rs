@@ -26,7 +26,8 @@ impl Names {
         Self::tagged(prefix, "", format!("{prefix}changes:{}", config.url.database), None)
     }
 
-    /// The names on one node of a Cluster. Its messages reach every node, so it has its own channel.
+    /// The names on one node of a Cluster. Its messages reach every node, so it has its own
+    /// channel.
     pub fn on(&self, node: &Node) -> Self {
         let channel = format!("{}:{}", self.channel, node.report.id);
         Self::tagged(

@@ -1,4 +1,4 @@
-//! The cache for as long as one trust record stands and one pair of connections lasts. A new epoch
+//! An epoch is a period in which the same maps are trusted and no connection is lost. A new one
 //! starts with an empty local cache, and nothing begun in an old one can be stored.
 
 use std::sync::Arc;
@@ -16,8 +16,8 @@ pub struct Epoch {
     pub local: Option<LocalCache>,
     pub drops: RecentDrops,
     fingerprints: foldhash::HashSet<u64>,
-    born: Instant,
-    /// How long after `born` the record is known to be within `max_staleness`.
+    started: Instant,
+    /// How long after `started` the record is known to be within `max_staleness`.
     fresh_for_us: AtomicU64,
     ended: AtomicBool,
 }
@@ -35,7 +35,7 @@ impl Epoch {
             local: LocalCache::new(max_memory),
             drops: RecentDrops::default(),
             fingerprints: fingerprints.collect(),
-            born: Instant::now(),
+            started: Instant::now(),
             fresh_for_us: AtomicU64::new(0),
             ended: AtomicBool::new(false),
         }
@@ -48,12 +48,13 @@ impl Epoch {
 
     #[inline]
     pub fn is_fresh(&self, now: Instant) -> bool {
-        now - self.born < Duration::from_micros(self.fresh_for_us.load(SeqCst)) && !self.has_ended()
+        now - self.started < Duration::from_micros(self.fresh_for_us.load(SeqCst))
+            && !self.has_ended()
     }
 
     /// `None` is for ever.
     pub fn set_fresh_until(&self, until: Option<Instant>) {
-        let micros = until.map_or(u64::MAX, |until| (until - self.born).as_micros() as u64);
+        let micros = until.map_or(u64::MAX, |until| (until - self.started).as_micros() as u64);
         self.fresh_for_us.store(micros, SeqCst);
     }
 

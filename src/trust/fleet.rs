@@ -1,7 +1,7 @@
 //! Whether a proxy of the first release is running.
 //!
-//! Every proxy subscribes to the channel of changes. Later releases subscribe to a second channel in
-//! the same command, so the difference between the two counts is the older proxies.
+//! Every proxy subscribes to the channel of changes. Later releases subscribe to a second channel
+//! in the same command, so the difference between the two counts is the older proxies.
 
 use crate::redis::RedisError;
 use crate::resp::Frame;

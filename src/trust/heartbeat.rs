@@ -6,8 +6,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Trust;
 use super::record::Record;
+use super::state::Trust;
 use crate::batch::{Batcher, Work};
 use crate::config::Changes;
 use crate::postgres::statement::{Param, Statement};
@@ -33,7 +33,7 @@ pub async fn emit(database: &Database, scope: &str, redis_time_us: i64) -> Resul
 }
 
 /// One heartbeat serves every client that was waiting before it.
-struct Beat {
+struct HeartbeatSender {
     trust: Arc<Trust>,
     database: Database,
     channel: String,
@@ -50,7 +50,7 @@ enum Sent {
     Failed,
 }
 
-impl Work for Beat {
+impl Work for HeartbeatSender {
     type Job = ();
     type Output = Sent;
 
@@ -62,7 +62,7 @@ impl Work for Beat {
     }
 }
 
-impl Beat {
+impl HeartbeatSender {
     async fn send(&self) -> Option<Sent> {
         let links = self.trust.links().ok()?;
         let record = Record::read(&links.shards).await.ok()?;
@@ -76,26 +76,26 @@ impl Beat {
 
 /// The heartbeats that clients ask for.
 pub struct Heartbeats {
-    beats: Batcher<Beat>,
+    sender: Batcher<HeartbeatSender>,
     trust: Arc<Trust>,
     changes: Changes,
 }
 
 impl Heartbeats {
     pub fn new(trust: &Arc<Trust>, database: &Database, names: &Names, changes: &Changes) -> Self {
-        let beat = Beat {
+        let sender = HeartbeatSender {
             trust: trust.clone(),
             database: database.clone(),
             channel: names.channel.clone(),
         };
-        Self { beats: Batcher::new(beat), trust: trust.clone(), changes: changes.clone() }
+        Self { sender: Batcher::new(sender), trust: trust.clone(), changes: changes.clone() }
     }
 
     /// Returns once every transaction committed before the call shows through every proxy.
     pub async fn wait_for_changes(&self) {
         let followed = async {
             loop {
-                match self.beats.submit((), 1).await {
+                match self.sender.submit((), 1).await {
                     Ok(Sent::Heartbeat { identity, at_us }) => {
                         self.trust.reread();
                         // If the stream breaks first, its successor's heartbeats are later still.
@@ -113,7 +113,7 @@ impl Heartbeats {
         // After max_staleness, no proxy trusts a record from before the call.
         let of_follower = self
             .trust
-            .reading
+            .latest_record
             .borrow()
             .as_ref()
             .map_or(Duration::ZERO, |record| record.max_staleness);

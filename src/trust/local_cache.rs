@@ -10,7 +10,7 @@ use quick_cache::unsync::{Cache, DefaultLifecycle};
 use quick_cache::{OptionsBuilder, Weighter};
 use smallvec::SmallVec;
 
-use super::Entry;
+use super::entry::Entry;
 use crate::mapping::ops::Value;
 use crate::sabotage;
 
@@ -29,8 +29,8 @@ pub struct LocalCache {
     entries: RwLock<Cache<Name, Arc<Entry>, Size, RandomState>>,
     /// How many invalidations there have been.
     clock: AtomicU64,
-    /// The clock at the last invalidation of any key that hashes here. This does a placeholder's job
-    /// in constant memory.
+    /// The clock at the last invalidation of any key that hashes here. It keeps out a value that
+    /// was invalidated while it was being fetched, and needs no memory for each key.
     invalidated: Box<[AtomicU64]>,
     hasher: RandomState,
 }

@@ -1,4 +1,4 @@
-//! Whether this proxy may use the cache now: the follower's record of what it vouches for, the
+//! Whether this proxy may use the cache now: the follower's record of which maps are trusted, the
 //! connections on which changes are announced, and the local cache that depends on both.
 
 mod barrier;

@@ -1,4 +1,5 @@
-//! The trust record: the follower's word on which maps are cached, and how far it has followed.
+//! The trust record: what the follower says about which maps are cached, and how far it has
+//! followed.
 
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
@@ -26,10 +27,10 @@ pub struct Record {
     pub handing_over: bool,
     /// Every transaction committed before this has been applied.
     pub as_of_us: i64,
-    /// The follower's. No proxy trusts an older heartbeat, whatever its own setting is.
+    /// The follower's setting. No proxy trusts an older heartbeat, whatever its own setting is.
     pub max_staleness: Duration,
     pub fingerprints: HashSet<u64>,
-    /// From the ownership record.
+    /// The fields of the ownership record.
     pub owned: HashSet<String>,
     /// The patterns that some shard's ownership record lacks.
     pub partly_owned: HashSet<String>,
@@ -49,13 +50,13 @@ impl Record {
         let replies = replies.await?;
         let mut record = Self::parse(shards.home(), &replies[0], asked)?;
         for (shard, reply) in shards.all.iter().zip(&replies).skip(1) {
-            record.narrow(Self::parse(shard, reply, asked)?);
+            record.merge_shard(Self::parse(shard, reply, asked)?);
         }
         record.is_moving |= shards.layout.as_ref().is_some_and(|layout| !layout.is_at_rest);
         Ok(record)
     }
 
-    fn narrow(&mut self, other: Self) {
+    fn merge_shard(&mut self, other: Self) {
         let both = format!("{} {}", self.identity, other.identity);
         self.identity = sha1_smol::Sha1::from(both).digest().to_string();
         self.epoch = self.epoch.take().filter(|epoch| other.epoch.as_ref() == Some(epoch));
@@ -108,7 +109,7 @@ pub fn map_field(fingerprint: u64) -> String {
     format!("{MAP_FIELD}{fingerprint:016x}")
 }
 
-/// The maps that a record's fields and values vouch for.
+/// The maps that a record's fields and values trust.
 pub fn fingerprints(fields: &Frame) -> HashSet<u64> {
     let names = fields.items().iter().step_by(2).filter_map(Frame::text);
     names.filter_map(|name| u64::from_str_radix(name.strip_prefix(MAP_FIELD)?, 16).ok()).collect()

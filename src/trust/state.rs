@@ -16,8 +16,8 @@ use crate::failure::Failure;
 use crate::mapping::claim::STAND_IN_FINGERPRINT;
 use crate::mapping::map::{Key, Map};
 
-/// The last reading of the record, or why there is none.
-pub type Reading = Result<Arc<Record>, String>;
+/// The trust record as it was last read, or why there is none.
+pub type LatestRecord = Result<Arc<Record>, String>;
 
 pub struct Trust {
     pub read_lease: Duration,
@@ -25,12 +25,12 @@ pub struct Trust {
     pub(super) epoch: ArcSwapOption<Epoch>,
     /// The fingerprints of the maps whose keys are known to be the proxy's.
     owned: ArcSwap<HashSet<u64>>,
-    pub(super) reading: watch::Sender<Reading>,
+    pub(super) latest_record: watch::Sender<LatestRecord>,
     pub(super) reread: Notify,
     /// How many tasks want to hear of each heartbeat.
     pub(super) waiters: AtomicUsize,
     /// What stops this proxy from following, when it last tried.
-    obstacle: Mutex<Option<String>>,
+    follow_error: Mutex<Option<String>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,10 +58,10 @@ impl Trust {
             links: ArcSwapOption::empty(),
             epoch: ArcSwapOption::empty(),
             owned: ArcSwap::from_pointee(HashSet::from([STAND_IN_FINGERPRINT])),
-            reading: watch::Sender::new(Err("not connected yet".into())),
+            latest_record: watch::Sender::new(Err("not connected yet".into())),
             reread: Notify::new(),
             waiters: AtomicUsize::new(0),
-            obstacle: Mutex::new(None),
+            follow_error: Mutex::new(None),
         }
     }
 
@@ -91,7 +91,7 @@ impl Trust {
 
     pub fn links(&self) -> Result<Arc<Links>, Failure> {
         self.links.load_full().ok_or_else(|| {
-            let cause = self.reading.borrow().as_ref().err().cloned();
+            let cause = self.latest_record.borrow().as_ref().err().cloned();
             Failure::new(format!("Redis: {}", cause.as_deref().unwrap_or("reconnecting")))
         })
     }
@@ -123,15 +123,15 @@ impl Trust {
         self.owned.rcu(|owned| &**owned - &HashSet::from([map.fingerprint]));
     }
 
-    pub fn readings(&self) -> watch::Receiver<Reading> {
-        self.reading.subscribe()
+    pub fn readings(&self) -> watch::Receiver<LatestRecord> {
+        self.latest_record.subscribe()
     }
 
     pub fn reread(&self) {
         self.reread.notify_one();
     }
 
-    /// Waits for a reading that passes `test`, and reads the record at each heartbeat meanwhile.
+    /// Waits for a record that passes `test`, and reads the record at each heartbeat meanwhile.
     pub async fn wait_for(&self, mut test: impl FnMut(&Record) -> bool) {
         struct Waiting<'a>(&'a AtomicUsize);
         impl Drop for Waiting<'_> {
@@ -143,11 +143,11 @@ impl Trust {
         let _waiting = Waiting(&self.waiters);
         let _ = self
             .readings()
-            .wait_for(|reading| reading.as_ref().is_ok_and(|record| test(record)))
+            .wait_for(|latest_record| latest_record.as_ref().is_ok_and(|record| test(record)))
             .await;
     }
 
-    /// Resolves at the next reading that finds no record.
+    /// Resolves at the next read that finds no record.
     pub async fn record_lost(&self) {
         let mut readings = self.readings();
         while readings.changed().await.is_ok()
@@ -156,12 +156,11 @@ impl Trust {
     }
 
     /// Returns whether it differs from the last one.
-    pub fn set_obstacle(&self, obstacle: Option<String>) -> bool {
-        let mut known = self.obstacle.lock();
-        *known != obstacle && {
-            *known = obstacle;
-            true
-        }
+    pub fn set_follow_error(&self, follow_error: Option<String>) -> bool {
+        let mut known = self.follow_error.lock();
+        let is_new = *known != follow_error;
+        *known = follow_error;
+        is_new
     }
 
     /// Why reads of `map` go to Postgres, if they do.
@@ -169,16 +168,16 @@ impl Trust {
         if self.epoch(Instant::now()).is_some_and(|epoch| epoch.vouches_for(map)) {
             return None;
         }
-        let obstacle = self.obstacle.lock().clone();
-        let (kind, explanation) = match &*self.reading.borrow() {
+        let follow_error = self.follow_error.lock().clone();
+        let (kind, explanation) = match &*self.latest_record.borrow() {
             Err(cause) => ("redis_down", format!("Redis cannot be used: {cause}")),
             Ok(_) if !self.owns(map) => ("foreign_keys", foreign_keys(map)),
             Ok(record) if !record.has_leader() => {
-                let cause = obstacle.as_deref().unwrap_or("one is being elected");
+                let cause = follow_error.as_deref().unwrap_or("one is being elected");
                 ("no_follower", format!("no proxy is following Postgres: {cause}"))
             }
             Ok(record) if !record.fingerprints.contains(&map.fingerprint) => {
-                let cause = obstacle.as_deref().unwrap_or(
+                let cause = follow_error.as_deref().unwrap_or(
                     "it is starting or purging, or its maps differ from this proxy's, as during a deploy",
                 );
                 ("not_followed", format!("the follower does not vouch for '{}': {cause}", map.config.key))
@@ -198,8 +197,8 @@ impl Trust {
     }
 
     pub fn lag(&self) -> Option<Duration> {
-        let reading = self.reading.borrow();
-        reading.as_ref().ok().filter(|record| record.as_of_us > 0).map(|record| record.lag())
+        let latest_record = self.latest_record.borrow();
+        latest_record.as_ref().ok().filter(|record| record.as_of_us > 0).map(|record| record.lag())
     }
 
     pub fn local_bytes(&self) -> u64 {

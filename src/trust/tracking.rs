@@ -10,8 +10,8 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::Trust;
 use super::scripts::TOUCH;
+use super::state::Trust;
 use crate::mapping::map::Key;
 use crate::redis::RedisError;
 use crate::store::scripts::MAX_KEYS;

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use super::Trust;
 use super::epoch::Epoch;
 use super::links::Links;
 use super::ownership::{Ownership, wait_for_claims};
 use super::record::Record;
+use super::state::Trust;
 use super::tracking::Tracking;
 use crate::config::{LiveConfig, Source};
 use crate::redis::{Endpoint, RedisError};
@@ -68,7 +68,9 @@ impl Watcher {
                 links.close();
             }
             self.replace_epoch(None);
-            self.trust.reading.send_modify(|reading| *reading = Err(cause.to_string()));
+            self.trust
+                .latest_record
+                .send_modify(|latest_record| *latest_record = Err(cause.to_string()));
             tokio::select! {
                 () = tokio::time::sleep(RECONNECT_PAUSE) => {}
                 () = self.trust.reread.notified(), if is_partial => {}
@@ -136,7 +138,7 @@ impl Watcher {
 
     async fn read(&mut self, links: &Arc<Links>) -> Result<(), RedisError> {
         let record = Record::read(&links.shards).await?;
-        self.ownership.keep_up(&links.shards, &record).await?;
+        self.ownership.keep_claims_announced(&links.shards, &record).await?;
         if self.config.get().maps.is_empty() && !self.ownership.has_claims() {
             return Err(RedisError::unavailable("no proxy has a map"));
         }
@@ -168,7 +170,7 @@ impl Watcher {
         {
             self.tracking.drop_all();
         }
-        self.trust.reading.send_modify(|reading| *reading = Ok(Arc::new(record)));
+        self.trust.latest_record.send_modify(|latest_record| *latest_record = Ok(Arc::new(record)));
         Ok(())
     }
 
@@ -193,7 +195,8 @@ impl Watcher {
         let (identity, seen_at) =
             self.first_seen.get_or_insert_with(|| (record.identity.clone(), record.now_us));
         if *identity != record.identity || *seen_at > record.now_us {
-            (*identity, *seen_at) = (record.identity.clone(), record.now_us);
+            identity.clone_from(&record.identity);
+            *seen_at = record.now_us;
         }
         // A leased read may be one lease behind on top of this.
         let bound = config.changes.max_staleness.min(record.max_staleness);

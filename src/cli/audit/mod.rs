@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep_until};
 
 use self::compare::{Auditor, Observation};
 use self::findings::Findings;
-use super::ConfigFile;
+use super::common::ConfigFile;
 use crate::backends::Backends;
 use crate::config::{Config, ConfigError, Mode};
 use crate::mapping::map::Map;
@@ -26,7 +26,7 @@ use crate::trust::record::Record;
 const MAX_BATCH: usize = 200;
 /// A page of a scan counts toward the rate as at least this many keys.
 const PAGE_COST: usize = 20;
-/// Suspects hold values, so they are settled before they take much memory.
+/// Suspects hold values, so they are checked again before they take much memory.
 const MAX_SUSPECTS: usize = 10_000;
 
 #[derive(clap::Args)]
@@ -63,9 +63,9 @@ fn share(percent: &str) -> Result<f64, &'static str> {
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut config = args.config.load()?;
-    super::be_patient(&mut config);
+    super::common::be_patient(&mut config);
     // Status 1 must mean a mismatch and nothing else.
-    let findings = super::block_on(audit(config, &args))
+    let findings = super::common::block_on(audit(config, &args))
         .map_err(|error| ConfigError::new(format!("the audit did not finish: {error:#}")))?;
     findings.print(args.json)?;
     Ok(if findings.is_clean() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
@@ -93,7 +93,7 @@ async fn audit(config: Config, args: &Args) -> anyhow::Result<Findings> {
     };
     walk.copies().await?;
     walk.absences().await?;
-    walk.settle().await?;
+    walk.recheck_suspects().await?;
     Ok(walk.findings)
 }
 
@@ -180,7 +180,7 @@ impl Walk<'_> {
                 self.last_suspected = Instant::now();
             }
             if self.suspects.len() >= MAX_SUSPECTS {
-                self.settle().await?;
+                self.recheck_suspects().await?;
             }
         }
         self.findings.show_progress(self.suspects.len());
@@ -188,7 +188,7 @@ impl Walk<'_> {
     }
 
     /// A copy may lag behind its row for `max_staleness`, so a suspect gets that long to vanish.
-    async fn settle(&mut self) -> anyhow::Result<()> {
+    async fn recheck_suspects(&mut self) -> anyhow::Result<()> {
         if self.suspects.is_empty() {
             return Ok(());
         }

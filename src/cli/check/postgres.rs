@@ -1,17 +1,17 @@
 //! The checks of Postgres, and of the maps against its tables.
 
-use super::Report;
+use super::report::Report;
 use crate::backends::Backends;
 use crate::config::Source;
 use crate::engine::write_behind::landed;
-use crate::follower::Opening;
+use crate::follower::ReplicationConnection;
 use crate::mapping::fit;
 use crate::mapping::schema::Schema;
 use crate::postgres::publication::{self, Owner};
 use crate::postgres::statement::Statement;
 use crate::postgres::{Database, DbError};
 
-/// One for the follower, and one for its heir while it hands over.
+/// One for the follower, and one for its successor while it hands over.
 const SLOTS_WANTED: i64 = 2;
 
 pub async fn check(backends: &Backends, report: &mut Report) -> Result<(), DbError> {
@@ -94,7 +94,7 @@ async fn check_following(
         report.warn(publication::read_only_warning(&postgres.publication));
     }
     if missing.is_empty() {
-        let failure = Opening::connect(&postgres).await.err().map(|error| {
+        let failure = ReplicationConnection::connect(&postgres).await.err().map(|error| {
             format!(
                 "{error:#}\nCheck pg_hba.conf and max_wal_senders. Behind a pooler, set \
                  `postgres.replication_url`."

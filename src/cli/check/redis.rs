@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Report;
+use super::report::Report;
 use crate::backends::Backends;
 use crate::redis::rules::RulesWatch;
 use crate::redis::{Link, RedisError};

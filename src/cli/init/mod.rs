@@ -50,8 +50,8 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let header = header(&args)?;
     let mut config = Config::parse(Path::new("init"), &header)?;
-    super::be_patient(&mut config);
-    let tables = super::block_on(read_tables(&config, args.tables))?;
+    super::common::be_patient(&mut config);
+    let tables = super::common::block_on(read_tables(&config, args.tables))?;
     let (mut text, mut mapped) = (header.clone(), 0);
     for (name, table) in &tables {
         match usable_map(&header, name, table) {

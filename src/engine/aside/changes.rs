@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::history::{Ages, History};
 use super::ledger::{call, push_key, push_map};
 use super::scripts::{ASIDE_CHANGE, ASIDE_EVICT, ASIDE_PURGE};
-use crate::copies::evictor::{ChangeListener, Noted};
+use crate::copies::evictor::{ChangeListener, ListenerFuture};
 use crate::mapping::map::{Key, Map};
 use crate::redis::{RedisError, Script};
 use crate::store::shards::{Shard, Shards};
@@ -13,17 +13,17 @@ use crate::store::shards::{Shard, Shards};
 pub struct ChangeLog(pub Arc<History>);
 
 impl ChangeListener for ChangeLog {
-    fn changed<'a>(&'a self, shards: &'a Shards, keys: &'a [Key]) -> Noted<'a> {
+    fn changed<'a>(&'a self, shards: &'a Shards, keys: &'a [Key]) -> ListenerFuture<'a> {
         let keys = keys.iter().filter(|key| self.listens_to(&key.map)).collect();
         Box::pin(note(shards, &ASIDE_CHANGE, keys))
     }
 
-    fn evicted<'a>(&'a self, shards: &'a Shards, mut keys: Vec<&'a Key>) -> Noted<'a> {
+    fn evicted<'a>(&'a self, shards: &'a Shards, mut keys: Vec<&'a Key>) -> ListenerFuture<'a> {
         keys.retain(|key| self.listens_to(&key.map));
         Box::pin(note(shards, &ASIDE_EVICT, keys))
     }
 
-    fn purged<'a>(&'a self, shards: &'a Shards, maps: &'a [Arc<Map>]) -> Noted<'a> {
+    fn purged<'a>(&'a self, shards: &'a Shards, maps: &'a [Arc<Map>]) -> ListenerFuture<'a> {
         Box::pin(async move {
             let never_used = !self.0.was_in_use();
             for map in maps {

@@ -17,7 +17,7 @@ use crate::resp::Frame;
 use crate::store::scripts::{MAX_KEYS, new_token};
 use crate::store::shards::Shard;
 
-/// As a wait that has lasted, it keeps the script from asking for another.
+/// Passed as the time already waited, so that the script does not ask the client to wait.
 pub const CANNOT_WAIT: Duration = Duration::from_secs(3600);
 
 pub struct Checks<'a> {
@@ -115,7 +115,7 @@ impl<'a> Checks<'a> {
         (0..self.keys.len()).step_by(MAX_KEYS).map(part).enumerate()
     }
 
-    /// No key and no pattern starts with two NULs.
+    /// The ledger's field for this transaction. No key's or map's field starts with two NULs.
     fn notes_field(&self, part: usize) -> String {
         format!("\0\0{}{part}", self.token)
     }

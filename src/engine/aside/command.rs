@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use bytes::Bytes;
 
-use super::effect::{Effect, Write, has_set_option, is_conditional_set};
+use super::effect::{Declined, Effect, Properties, Write, has_set_option, is_conditional_set};
 use crate::mapping::schema::{Route, Schema};
 use crate::redis::commands::{CommandInfo, Role};
 use crate::resp::{Args, Command, Writer, parse_integer};
@@ -29,7 +29,7 @@ pub struct AsideCommand<'a> {
 
 impl AsideKey<'_> {
     /// The same key, for a command that will not store under it.
-    pub fn as_mere_look(&self) -> Self {
+    pub fn as_read_only(&self) -> Self {
         let effect = Effect { write: Write::None, ..self.effect };
         Self { name: self.name.clone(), effect, ..*self }
     }
@@ -108,11 +108,8 @@ impl<'a> AsideCommand<'a> {
 
     /// The `aside` key that would hold the only copy of what was plain data.
     pub fn takes_plain_data(&self) -> Option<&AsideKey<'a>> {
-        let target = match self.info.name.as_str() {
-            "rename" | "renamenx" | "smove" | "lmove" | "rpoplpush" | "blmove" | "brpoplpush" => 2,
-            "move" => 1,
-            _ => return None,
-        };
+        let target = Properties::of(&self.info.name).moves_into?;
+        // MOVE names one key for both ends, and only the arriving end replaces it.
         let receives = |key: &&AsideKey| {
             key.position == target && (target == 2 || key.effect.write == Write::Replace)
         };
@@ -122,10 +119,14 @@ impl<'a> AsideCommand<'a> {
     /// Writes what a conditional store answers when it declines, if this is one.
     pub fn write_not_stored(&self, out: &mut Writer) -> bool {
         let args = self.args();
-        match self.info.name.as_str() {
-            "set" if is_conditional_set(args) && !has_set_option(args, "get") => out.nil(),
-            "setnx" | "hsetnx" | "copy" => out.integer(0),
-            "msetnx" if !self.has_plain_keys => out.integer(0),
+        match Properties::of(&self.info.name).declines_with {
+            Some(Declined::NilIfConditional)
+                if is_conditional_set(args) && !has_set_option(args, "get") =>
+            {
+                out.nil()
+            }
+            Some(Declined::Zero) => out.integer(0),
+            Some(Declined::ZeroForAllKeys) if !self.has_plain_keys => out.integer(0),
             _ => return false,
         }
         true

@@ -1,4 +1,4 @@
-//! What a command may do to one of its keys, as far as the ledger needs to know. No I/O.
+//! What `aside` maps need to know about each command, and what it may do to its keys. No I/O.
 
 use crate::redis::commands::{CommandInfo, KeyAccess, Role};
 use crate::resp::Args;
@@ -34,6 +34,84 @@ pub struct Effect {
     pub is_blind: bool,
 }
 
+/// One row of the table of commands.
+pub struct Properties {
+    rule: Rule,
+    /// Whether it needs no more than a string, or to know that the value is something else.
+    pub is_string_read: bool,
+    /// The position of the key into which it moves data, leaving none at the source.
+    pub moves_into: Option<usize>,
+    /// What it answers when it declines to store, if it can.
+    pub declines_with: Option<Declined>,
+}
+
+/// How to find a command's effect on a key that it writes.
+enum Rule {
+    Always(Effect),
+    BySetOptions,
+    /// The destination is the only key that it writes without reading it.
+    ReplacesDestination,
+}
+
+pub enum Declined {
+    Zero,
+    /// The zero stands for all its keys, so it is true only if none of them is a plain key.
+    ZeroForAllKeys,
+    /// Only with a condition such as NX, and without GET.
+    NilIfConditional,
+}
+
+impl Properties {
+    /// The table. `name` is in lower case.
+    #[inline]
+    pub fn of(name: &str) -> Self {
+        let with =
+            |rule| Self { rule, is_string_read: false, moves_into: None, declines_with: None };
+        let always = |effect| with(Rule::Always(effect));
+        let writes = |write| always(Effect::writing(write));
+        let declines = |reply, rest: Self| Self { declines_with: Some(reply), ..rest };
+        match name {
+            "get" | "mget" | "strlen" | "getrange" | "substr" | "exists" | "touch" | "ttl"
+            | "pttl" | "expiretime" | "pexpiretime" => {
+                Self { is_string_read: true, ..writes(Write::Step) }
+            }
+            "set" => declines(Declined::NilIfConditional, with(Rule::BySetOptions)),
+            "setex" | "psetex" | "mset" => always(Effect::fill(Write::Replace, true)),
+            "getset" => always(Effect::fill(Write::Replace, false)),
+            "setnx" => declines(Declined::Zero, always(Effect::fill(Write::Add, false))),
+            "msetnx" => declines(Declined::ZeroForAllKeys, always(Effect::fill(Write::Add, false))),
+            "hsetnx" => declines(Declined::Zero, writes(Write::Step)),
+            "del" | "unlink" => {
+                always(Effect { evicts: true, is_blind: true, ..Effect::writing(Write::Delete) })
+            }
+            "getdel" | "delex" | "delifeq" => {
+                always(Effect { evicts: true, ..Effect::writing(Write::Life) })
+            }
+            "getex" => always(Effect { reads: 1, ..Effect::writing(Write::Life) }),
+            "expire" | "pexpire" | "expireat" | "pexpireat" | "persist" => writes(Write::Life),
+            "incr" | "decr" | "incrby" | "decrby" | "incrbyfloat" | "hincrby" | "hincrbyfloat"
+            | "zincrby" => writes(Write::Update),
+            "rename" | "renamenx" => {
+                Self { moves_into: Some(2), ..with(Rule::ReplacesDestination) }
+            }
+            "smove" | "lmove" | "rpoplpush" | "blmove" | "brpoplpush" => {
+                Self { moves_into: Some(2), ..writes(Write::Step) }
+            }
+            "move" => Self { moves_into: Some(1), ..writes(Write::Step) },
+            "copy" => declines(Declined::Zero, with(Rule::ReplacesDestination)),
+            "restore" | "sort" | "bitop" | "georadius" | "georadiusbymember" | "geosearchstore"
+            | "sdiffstore" | "sinterstore" | "sunionstore" | "zdiffstore" | "zinterstore"
+            | "zunionstore" | "zrangestore" => with(Rule::ReplacesDestination),
+            _ => writes(Write::Step),
+        }
+    }
+}
+
+/// Whether a key that the command finds missing is taken for a list, a set or a hash.
+pub fn is_for_collections(info: &CommandInfo) -> bool {
+    !info.categories.iter().any(|name| name == "string")
+}
+
 impl Write {
     /// Its name in lua/aside_check.lua.
     pub fn name(self) -> &'static str {
@@ -57,37 +135,34 @@ impl Effect {
         Self { reads: 0, write, evicts: false, answers: false, is_blind: false }
     }
 
+    /// A client's answer to its miss.
+    const fn fill(write: Write, is_blind: bool) -> Self {
+        Self { answers: true, is_blind, ..Self::writing(write) }
+    }
+
     pub fn of(info: &CommandInfo, args: Args, access: KeyAccess) -> Self {
-        let fill = |write, is_blind| Self { answers: true, is_blind, ..Self::writing(write) };
+        if !access.write {
+            return Self::READ;
+        }
+        if info.role == Role::Script {
+            return Self::writing(Write::Script);
+        }
+        match Properties::of(&info.name).rule {
+            Rule::Always(effect) => effect,
+            Rule::BySetOptions => Self::of_set(args),
+            Rule::ReplacesDestination if !access.read => Self::writing(Write::Replace),
+            Rule::ReplacesDestination => Self::writing(Write::Step),
+        }
+    }
+
+    fn of_set(args: Args) -> Self {
         let has = |option| has_set_option(args, option);
-        match info.name.as_str() {
-            _ if !access.write => Self::READ,
-            _ if info.role == Role::Script => Self::writing(Write::Script),
-            "set" if has("nx") && !has("get") => fill(Write::Add, false),
-            "set" if is_conditional_set(args) => fill(Write::Update, false),
-            "set" => fill(Write::Replace, !has("get") && !has("keepttl")),
-            "setex" | "psetex" | "mset" => fill(Write::Replace, true),
-            "getset" => fill(Write::Replace, false),
-            "setnx" | "msetnx" => fill(Write::Add, false),
-            "del" | "unlink" => {
-                Self { evicts: true, is_blind: true, ..Self::writing(Write::Delete) }
-            }
-            "getdel" | "delex" | "delifeq" => Self { evicts: true, ..Self::writing(Write::Life) },
-            "getex" => Self { reads: 1, ..Self::writing(Write::Life) },
-            "expire" | "pexpire" | "expireat" | "pexpireat" | "persist" => {
-                Self::writing(Write::Life)
-            }
-            "incr" | "decr" | "incrby" | "decrby" | "incrbyfloat" | "hincrby" | "hincrbyfloat"
-            | "zincrby" => Self::writing(Write::Update),
-            // The destination is the only key that these write without reading it.
-            "rename" | "renamenx" | "copy" | "restore" | "sort" | "bitop" | "georadius"
-            | "georadiusbymember" | "geosearchstore" | "sdiffstore" | "sinterstore"
-            | "sunionstore" | "zdiffstore" | "zinterstore" | "zunionstore" | "zrangestore"
-                if !access.read =>
-            {
-                Self::writing(Write::Replace)
-            }
-            _ => Self::writing(Write::Step),
+        if has("nx") && !has("get") {
+            Self::fill(Write::Add, false)
+        } else if is_conditional_set(args) {
+            Self::fill(Write::Update, false)
+        } else {
+            Self::fill(Write::Replace, !has("get") && !has("keepttl"))
         }
     }
 

@@ -1,4 +1,5 @@
-//! GETEX, with which frameworks give a key a time to idle. It reads as GET does, and renews the copy.
+//! GETEX, with which frameworks give a key a time to idle. It reads as GET does, and renews the
+//! copy.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -31,7 +32,7 @@ pub async fn getex(
         let edits = edits.inspect_err(|error| out.error(error)).ok();
         (Bytes::from(reply), edits)
     };
-    // Bad syntax is no miss.
+    // A syntax error is answered first, so that it does not count as a miss.
     if let (error, None) = run(None) {
         return Some(error);
     }

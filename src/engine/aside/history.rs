@@ -1,4 +1,4 @@
-//! What this proxy knows that the ledger may not.
+//! What this proxy remembers in case Redis loses the ledger, or could not be told of a miss.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};

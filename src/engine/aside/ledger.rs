@@ -76,7 +76,7 @@ impl Ledgers {
         epoch.filter(|epoch| keys.iter().all(|key| epoch.vouches_for(&key.map)))
     }
 
-    /// An epoch's name means nothing on another connection than its own.
+    /// An epoch is valid only on its own connections: on new ones, Redis may have been restored.
     pub(super) fn links_in(
         &self,
         epoch: Option<&Epoch>,

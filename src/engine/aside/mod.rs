@@ -61,7 +61,7 @@ impl Aside {
         Runner { ledgers: &self.ledgers, evictor: &self.evictor, misses, session }
     }
 
-    /// `None` if it is no mere read, as when it shortens the copy's life. Redis must then run it.
+    /// `None` if it does more than read, as when it shortens the copy's life. Redis then runs it.
     pub async fn getex(
         &self,
         misses: &OpenMisses,

@@ -1,4 +1,4 @@
-//! The values that one connection owes, having missed them.
+//! The misses that one connection has had and has not yet answered with a SET.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -64,7 +64,7 @@ impl Waiting {
         Self { started: Instant::now(), poll: Duration::from_millis(1) }
     }
 
-    /// A connection that owes a value counts as having waited. That value would be queued behind
+    /// A connection with an open miss counts as having waited. Its SET would be queued behind
     /// the wait, and two multiplexed connections could each be waiting for the other's.
     pub fn so_far(&self, own: &OpenMisses) -> Duration {
         self.started.elapsed() + if own.count() > 0 { PAUSE } else { Duration::ZERO }

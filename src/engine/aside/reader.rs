@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use indexmap::IndexMap;
 
+use super::effect::Properties;
 use super::ledger::{Ledgers, call, push_key};
 use super::open_misses::{OpenMisses, Waiting};
 use super::scripts::ASIDE_GET;
@@ -16,28 +17,13 @@ use crate::resp::Frame;
 use crate::trust::Entry;
 use crate::trust::epoch::Epoch;
 
-/// The reads that need no more than a string, or to know that the value is something else.
-const STRING_READS: [&str; 11] = [
-    "get",
-    "mget",
-    "strlen",
-    "getrange",
-    "substr",
-    "exists",
-    "touch",
-    "ttl",
-    "pttl",
-    "expiretime",
-    "pexpiretime",
-];
-
 /// Whether the proxy can answer this command on an `aside` key, from memory if it has the value.
 pub fn can_answer(op: &Op) -> bool {
-    STRING_READS.contains(&op.name)
+    Properties::of(op.name).is_string_read
 }
 
 /// A key, and how many reads want it. On a multiplexed connection, each may be a filler.
-type Asked = (Key, usize);
+type CountedKey = (Key, usize);
 
 /// The reply of lua/aside_get.lua.
 enum GetReply {
@@ -73,7 +59,7 @@ impl Fetch for Reader<'_> {
 
 impl Reader<'_> {
     /// Copies with less than `life` left are given that much, as far as the ledger allows.
-    pub(super) async fn read_aside(&self, keys: &[&Asked], life: Duration) -> Vec<Arc<Entry>> {
+    pub(super) async fn read_aside(&self, keys: &[&CountedKey], life: Duration) -> Vec<Arc<Entry>> {
         let mut waiting = Waiting::start();
         loop {
             if let Some(entries) =
@@ -88,7 +74,7 @@ impl Reader<'_> {
     /// `None` if the client should wait.
     async fn try_read_aside(
         &self,
-        keys: &[&Asked],
+        keys: &[&CountedKey],
         life: Duration,
         waited: Duration,
     ) -> Option<Vec<Arc<Entry>>> {
@@ -104,7 +90,7 @@ impl Reader<'_> {
             }
         };
         let mut found = found.into_iter().map(Arc::new);
-        let settle = |(key, reads): &Asked| {
+        let finish = |(key, reads): &CountedKey| {
             let (entry, stats) = (found.next().unwrap_or_else(|| absent().into()), &key.map.stats);
             match (&entry.value, &epoch) {
                 (Some(_), _) => &stats.redis_hits,
@@ -115,20 +101,20 @@ impl Reader<'_> {
             if entry.value.is_none() {
                 self.misses.add(*reads);
             }
-            // Never an absence: each miss must reach the ledger.
+            // An absence is not kept in memory, since each miss must reach the ledger.
             let is_string = matches!(entry.value, Some(Value::String(_)));
             if let Some((local, stamp)) = local.filter(|_| is_string) {
                 local.store(&key.name, entry.clone(), stamp);
             }
             entry
         };
-        Some(keys.iter().copied().map(settle).collect())
+        Some(keys.iter().copied().map(finish).collect())
     }
 
     /// With no epoch, every key is a miss. `None` if Redis is out of reach.
     async fn send_get(
         &self,
-        keys: &[&Asked],
+        keys: &[&CountedKey],
         epoch: Option<&Epoch>,
         life: Duration,
         waited: Duration,
@@ -149,7 +135,7 @@ impl Reader<'_> {
     }
 }
 
-fn only_keys<'a>(asked: &[&'a Asked]) -> Vec<&'a Key> {
+fn only_keys<'a>(asked: &[&'a CountedKey]) -> Vec<&'a Key> {
     asked.iter().map(|(key, _)| key).collect()
 }
 

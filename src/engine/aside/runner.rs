@@ -78,7 +78,7 @@ impl Runner<'_> {
         let sent = transaction.encode(true, CANNOT_WAIT);
         let reply = carrier.carry(&sent).await?;
         match transaction.decode(&sent, &reply) {
-            Some(outcome) => self.settle(&ledger, commands, outcome).await.map(Some),
+            Some(outcome) => self.finish(&ledger, commands, outcome).await.map(Some),
             None => Failure::check_reply(&reply).map(|()| None),
         }
     }
@@ -86,7 +86,7 @@ impl Runner<'_> {
     /// Does what must precede a command that stores nothing, and that cannot run in a transaction.
     pub async fn check_before_blocking(&self, command: &AsideCommand<'_>) -> Result<(), Failure> {
         let ledger = self.prepare(slice::from_ref(command)).await?;
-        let keys: Vec<_> = command.keys.iter().map(|key| key.as_mere_look()).collect();
+        let keys: Vec<_> = command.keys.iter().map(|key| key.as_read_only()).collect();
         for key in &keys {
             let checks = Checks::new(&ledger, self.misses, [key].into_iter());
             run_calls(&checks, checks.before(CANNOT_WAIT)).await?;
@@ -119,7 +119,7 @@ impl Runner<'_> {
                             outcome.replies[nth] = reply;
                         }
                     }
-                    return self.settle(&ledger, commands, outcome).await;
+                    return self.finish(&ledger, commands, outcome).await;
                 }
             }
         }
@@ -178,7 +178,7 @@ impl Runner<'_> {
         run_calls(checks, checks.fallbacks()).await?;
         let outcome =
             transaction.conclude(&[reply], if after.is_empty() { &before } else { &after });
-        self.settle(&ledger, commands, outcome).await
+        self.finish(&ledger, commands, outcome).await
     }
 
     /// Refuses to move plain data to where it would be dropped. If a change comes after this, the
@@ -195,7 +195,7 @@ impl Runner<'_> {
         Ok(ledger)
     }
 
-    async fn settle(
+    async fn finish(
         &self,
         ledger: &Ledger,
         commands: &[AsideCommand<'_>],

@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::checks::{Checks, Unchecked, Verdict, Verdicts};
 use super::command::{AsideCommand, Databases};
-use super::effect::Write;
+use super::effect::{Write, is_for_collections};
 use super::ledger::Ledger;
 use super::open_misses::OpenMisses;
 use crate::redis::{Call, Login};
@@ -113,7 +113,7 @@ impl<'a> Transaction<'a> {
             Err(cause) => (Verdicts::default(), Some(cause)),
         };
         let correct = |(command, reply): (&AsideCommand, &Bytes)| {
-            let is_collection = !command.info.categories.iter().any(|name| name == "string");
+            let is_collection = is_for_collections(command.info);
             for key in command.keys.iter().filter(|key| verdicts.of(key) == Verdict::Miss) {
                 if is_collection {
                     self.checks.misses.note_missing_collection(&key.name);

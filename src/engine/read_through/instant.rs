@@ -1,13 +1,14 @@
 //! Reads several keys as of one instant, and loads only those that have no copy.
 //!
-//! A write through a proxy drops its keys before it commits. So take the copies, load the other keys
-//! from one snapshot, and then pass a barrier. If no drop of a copy has been announced by then, each
-//! was still current at the snapshot, whichever shard it came from. model/instant.pml checks this.
+//! A write through a proxy drops its keys before it commits. So take the copies, load the other
+//! keys from one snapshot, and then pass a barrier. If no drop of a copy has been announced by
+//! then, each was still current at the snapshot, whichever shard it came from. model/instant.pml
+//! checks this.
 
 use std::time::Instant;
 
-use super::request::{Answer, Ask, Need};
-use super::wave::Waves;
+use super::read_batch::ReadBatches;
+use super::request::{Answer, LoadPolicy, ReadRequest};
 use crate::batch::Batcher;
 use crate::copies::local_reads::Read;
 use crate::failure::Failure;
@@ -24,17 +25,22 @@ const TRIES_WITH_COPIES: usize = 3;
 /// `keys` are distinct.
 pub async fn fetch_at_one_instant(
     trust: &Trust,
-    waves: &Batcher<Waves>,
+    batches: &Batcher<ReadBatches>,
     keys: &[Key],
 ) -> Vec<Read> {
     for attempt in 0..=TRIES_WITH_COPIES {
         let epoch = trust.epoch(Instant::now()).filter(|_| attempt < TRIES_WITH_COPIES);
         let before = epoch.as_deref().map(|epoch| (epoch, epoch.drops.position()));
-        let need = if before.is_some() { Need::OneInstant } else { Need::OneSnapshot };
+        let policy =
+            if before.is_some() { LoadPolicy::OneInstant } else { LoadPolicy::OneSnapshot };
         let from_primary = attempt > 0;
-        let ask =
-            Ask { keys: keys.iter().cloned().collect(), need, impatient: false, from_primary };
-        let answers = waves.submit(ask, keys.len()).await.unwrap_or_default();
+        let request = ReadRequest {
+            keys: keys.iter().cloned().collect(),
+            policy,
+            takes_over: false,
+            from_primary,
+        };
+        let answers = batches.submit(request, keys.len()).await.unwrap_or_default();
         if let Some((epoch, position)) = before
             && sabotage::holds("copies-confirmed")
             && !copies_have_lasted(epoch, position, keys, &answers).await

@@ -1,4 +1,4 @@
-//! Some of a wave's misses: one SELECT, one `fill`, and the answers to their readers.
+//! Some of a batch's misses: one SELECT, one `fill`, and the answers to their readers.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tokio::sync::oneshot::Sender;
 
-use super::request::{Answer, Answers, Need};
+use super::request::{Answer, Answers, LoadPolicy};
 use super::sources::Sources;
 use crate::copies::fill::{self, Filling, Token};
 use crate::failure::Failure;
@@ -22,25 +22,25 @@ use crate::trust::tracking::Tracking;
 use crate::trust::{Entry, Trust};
 
 /// From this many readers on, they are answered while `fill` is on its way, where that is safe.
-const CROWD: usize = 4;
+const MANY_READERS: usize = 4;
 
 /// What every load works with.
-pub struct Loading {
+pub struct LoadServices {
     pub sources: Sources,
     pub trust: Arc<Trust>,
     pub tracking: Arc<Tracking>,
     pub tokens: TokensInUse,
 }
 
-/// What held just before a wave asked Redis.
+/// The epoch and the clocks just before a batch asked Redis.
 #[derive(Clone)]
-pub struct Terms {
+pub struct ReadContext {
     pub epoch: Option<Arc<Epoch>>,
     pub asked: Instant,
     stamp: Stamp,
 }
 
-impl Terms {
+impl ReadContext {
     pub fn new(epoch: Option<Arc<Epoch>>, asked: Instant) -> Self {
         let local = epoch.as_ref().and_then(|epoch| epoch.local.as_ref());
         Self { stamp: local.map(|local| local.stamp()).unwrap_or_default(), epoch, asked }
@@ -65,19 +65,21 @@ impl TokensInUse {
     fn release(&self, tokens: &[Token]) {
         let mut all = self.0.lock();
         for token in tokens {
-            all.iter().position(|known| known == token).map(|place| all.swap_remove(place));
+            if let Some(place) = all.iter().position(|known| known == token) {
+                all.swap_remove(place);
+            }
         }
     }
 }
 
 /// Where a reader's answer for one key comes from.
-pub enum Part {
+pub enum AnswerSource {
     Known(Answer),
     /// A position among the load's keys.
     Loaded(usize),
 }
 
-impl Part {
+impl AnswerSource {
     pub fn known(self) -> Option<Answer> {
         match self {
             Self::Known(answer) => Some(answer),
@@ -89,10 +91,11 @@ impl Part {
 /// For each key of a load, its entry, or `None` if the row is too large to share the load.
 type Entries = Vec<Option<Arc<Entry>>>;
 
-type Reader = (SmallVec<[Part; 1]>, Sender<Answers>);
+type Reader = (SmallVec<[AnswerSource; 1]>, Sender<Answers>);
 
+/// Readers may share a load only if these are equal for all of them.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Kind {
+pub struct LoadGroup {
     /// The fingerprint of a load's one map, so that a locked table holds up only its own readers.
     /// `None` for a load that is not shared.
     map: Option<u64>,
@@ -100,36 +103,41 @@ pub struct Kind {
     from_standby: bool,
 }
 
-impl Kind {
-    pub fn new(key: &Key, need: Need, from_standby: bool, may_have_pending_write: bool) -> Self {
+impl LoadGroup {
+    pub fn new(
+        key: &Key,
+        policy: LoadPolicy,
+        from_standby: bool,
+        may_have_pending_write: bool,
+    ) -> Self {
         // A pending write that this proxy cannot decode must fail only the readers of its key.
         let is_queued = may_have_pending_write && sabotage::holds("behind-unshared-load");
-        let map = (need == Need::Shared && !is_queued).then_some(key.map.fingerprint);
-        Self { map, atomic: need.is_atomic(), from_standby }
+        let map = (policy == LoadPolicy::Shared && !is_queued).then_some(key.map.fingerprint);
+        Self { map, atomic: policy.is_atomic(), from_standby }
     }
 }
 
 /// Every reader arrived before the SELECT is sent, so all may share it.
 pub struct Load {
-    kind: Kind,
+    group: LoadGroup,
     keys: IndexMap<Key, Option<Token>, RandomState>,
     readers: Vec<Reader>,
 }
 
 impl Load {
     /// The position of the load for a reader.
-    pub fn choose(loads: &mut Vec<Self>, kind: Kind) -> usize {
-        loads.iter().position(|load| load.is_open_to(kind)).unwrap_or_else(|| {
-            loads.push(Self { kind, keys: IndexMap::default(), readers: Vec::new() });
+    pub fn choose(loads: &mut Vec<Self>, group: LoadGroup) -> usize {
+        loads.iter().position(|load| load.is_open_to(group)).unwrap_or_else(|| {
+            loads.push(Self { group, keys: IndexMap::default(), readers: Vec::new() });
             loads.len() - 1
         })
     }
 
-    pub fn is_open_to(&self, kind: Kind) -> bool {
-        kind.map.is_some() && self.kind == kind
+    pub fn is_open_to(&self, group: LoadGroup) -> bool {
+        group.map.is_some() && self.group == group
     }
 
-    pub fn add(&mut self, key: &Key, token: Option<Token>) -> Part {
+    pub fn add(&mut self, key: &Key, token: Option<Token>) -> AnswerSource {
         let known = self.keys.entry(key.clone());
         let (place, stats) = (known.index(), &key.map.stats);
         let held = known.or_default();
@@ -139,70 +147,75 @@ impl Load {
             (None, None) => stats.bypasses.add(1),
         }
         *held = held.or(token);
-        Part::Loaded(place)
+        AnswerSource::Loaded(place)
     }
 
-    pub fn add_reader(&mut self, parts: SmallVec<[Part; 1]>, sender: Sender<Answers>) {
+    pub fn add_reader(&mut self, parts: SmallVec<[AnswerSource; 1]>, sender: Sender<Answers>) {
         self.readers.push((parts, sender));
     }
 
-    /// Notes its tokens at once, so that the next wave finds them.
-    pub fn run(self, loading: Arc<Loading>, terms: Terms) -> impl Future<Output = ()> {
+    /// Notes its tokens at once, so that the next batch finds them.
+    pub fn run(
+        self,
+        services: Arc<LoadServices>,
+        context: ReadContext,
+    ) -> impl Future<Output = ()> {
         let mut tokens = Vec::new();
         for token in self.keys.values().flatten() {
             if !tokens.contains(token) {
                 tokens.push(*token);
             }
         }
-        loading.tokens.0.lock().extend(&tokens);
+        services.tokens.0.lock().extend(&tokens);
         async move {
-            self.load_and_answer(&loading, &terms).await;
-            loading.tokens.release(&tokens);
+            self.load_and_answer(&services, &context).await;
+            services.tokens.release(&tokens);
         }
     }
 
-    async fn load_and_answer(mut self, loading: &Loading, terms: &Terms) {
-        let standby = loading.sources.standby.as_ref().filter(|_| self.kind.from_standby);
-        let loaded = self.select(loading, standby.unwrap_or(&loading.sources.primary)).await;
-        let entries = loaded.map(|rows| self.entries(rows, terms.asked));
+    async fn load_and_answer(mut self, services: &LoadServices, context: &ReadContext) {
+        let standby = services.sources.standby.as_ref().filter(|_| self.group.from_standby);
+        let loaded = self.select(services, standby.unwrap_or(&services.sources.primary)).await;
+        let entries = loaded.map(|rows| self.entries(rows, context.asked));
         let mut readers = std::mem::take(&mut self.readers);
-        let fill = self.fill(terms, entries.as_ref().ok());
+        let fill = self.fill(context, entries.as_ref().ok());
 
-        // Only with these does an answer depend on whether it was stored, or on when.
+        // An answer must wait for `fill` only with a standby, a read lease or a tracking client.
         let is_final = standby.is_none()
-            && loading.trust.read_lease.is_zero()
-            && !loading.tracking.is_in_use();
-        if is_final && readers.len() >= CROWD {
+            && services.trust.read_lease.is_zero()
+            && !services.tracking.is_in_use();
+        if is_final && readers.len() >= MANY_READERS {
             let answering = async { answer(readers, &entries) };
             tokio::join!(biased; fill, answering);
             return;
         }
         let stored = fill.await;
-        let is_stored = |part: &Part| !matches!(part, Part::Loaded(place) if !stored[*place]);
+        let is_stored =
+            |part: &AnswerSource| !matches!(part, AnswerSource::Loaded(place) if !stored[*place]);
         answer(readers.extract_if(.., |reader| reader.0.iter().all(is_stored)), &entries);
         if standby.is_some() && entries.is_ok() {
             return send(readers, |_| Answer::AskPrimary);
         }
         if !readers.is_empty() && sabotage::holds("reader-wait") {
             // What was read may be newer than what a leased read elsewhere can still return.
-            loading.trust.outlast_read_leases(Instant::now()).await;
+            services.trust.outlast_read_leases(Instant::now()).await;
         }
         answer(readers, &entries);
     }
 
     async fn select(
         &self,
-        loading: &Loading,
+        services: &LoadServices,
         loader: &Loader,
     ) -> Result<Vec<Option<Loaded>>, Failure> {
         let keys = self.keys.keys().cloned().collect();
-        if self.kind.map.is_some() {
+        if self.group.map.is_some() {
             return loader
                 .load_small(keys)
                 .await
-                .map_err(|error| loading.sources.schema.note_failure(error));
+                .map_err(|error| services.sources.schema.note_failure(error));
         }
-        let rows = loading.sources.load(loader, keys, self.kind.atomic).await?;
+        let rows = services.sources.load(loader, keys, self.group.atomic).await?;
         Ok(rows.into_iter().map(Some).collect())
     }
 
@@ -216,26 +229,26 @@ impl Load {
     }
 
     /// Returns whether each key was stored. A key with nothing to store gives its token back.
-    async fn fill(&self, terms: &Terms, entries: Option<&Entries>) -> Vec<bool> {
+    async fn fill(&self, context: &ReadContext, entries: Option<&Entries>) -> Vec<bool> {
         let to_store = |place: usize, key: &Key| {
             entries?[place].as_ref().filter(|entry| key.map.may_cache(entry.value.as_ref()))
         };
         let mut stored = vec![false; self.keys.len()];
         let filling = |(place, (key, token)): (usize, (_, &Option<Token>))| {
             let entry = to_store(place, key);
-            let copy = entry.map(|entry| (entry.value.as_ref(), entry.deadline - terms.asked));
+            let copy = entry.map(|entry| (entry.value.as_ref(), entry.deadline - context.asked));
             Some((place, Filling { key, token: (*token)?, copy }))
         };
         let (places, fillings): (Vec<_>, Vec<_>) =
             self.keys.iter().enumerate().filter_map(filling).unzip();
-        let Some(epoch) = &terms.epoch else { return stored };
+        let Some(epoch) = &context.epoch else { return stored };
         let verdicts = fill::fill(epoch, &fillings).await;
         for ((place, Filling { key, .. }), verdict) in
             places.into_iter().zip(fillings).zip(verdicts)
         {
             stored[place] = verdict;
             match to_store(place, key) {
-                Some(entry) if verdict => terms.keep_locally(key, entry),
+                Some(entry) if verdict => context.keep_locally(key, entry),
                 Some(_) => key.map.stats.refused_stores.add(1),
                 None => {}
             }
@@ -255,8 +268,8 @@ fn answer(readers: impl IntoIterator<Item = Reader>, entries: &Result<Entries, F
 fn send(readers: impl IntoIterator<Item = Reader>, loaded: impl Fn(usize) -> Answer) {
     for (parts, sender) in readers {
         let answer = |part| match part {
-            Part::Known(answer) => answer,
-            Part::Loaded(place) => loaded(place),
+            AnswerSource::Known(answer) => answer,
+            AnswerSource::Loaded(place) => loaded(place),
         };
         let _ = sender.send(parts.into_iter().map(answer).collect());
     }

@@ -3,9 +3,9 @@
 
 mod instant;
 mod load;
+mod read_batch;
 mod request;
 mod sources;
-mod wave;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -14,10 +14,10 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use self::instant::fetch_at_one_instant;
-use self::load::Loading;
-use self::request::{Answer, Ask, Need};
+use self::load::LoadServices;
+use self::read_batch::ReadBatches;
+use self::request::{Answer, LoadPolicy, ReadRequest};
 pub use self::sources::{PendingWrites, Sources};
-use self::wave::Waves;
 use crate::batch::Batcher;
 use crate::copies::local_reads::{Fetch, Read, Wanted};
 use crate::failure::Failure;
@@ -28,12 +28,12 @@ use crate::trust::Trust;
 use crate::trust::tracking::Tracking;
 
 /// How long a reader leaves a load to another proxy, which may have died.
-const PATIENCE: Duration = Duration::from_millis(100);
+const TAKE_OVER_AFTER: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_millis(16);
 
 pub struct ReadThrough {
-    waves: Batcher<Waves>,
-    loading: Arc<Loading>,
+    batches: Batcher<ReadBatches>,
+    services: Arc<LoadServices>,
     timeout: Duration,
 }
 
@@ -66,48 +66,51 @@ impl ReadThrough {
         timeout: Duration,
     ) -> Self {
         let (trust, tracking) = (trust.clone(), tracking.clone());
-        let loading = Arc::new(Loading { sources, trust, tracking, tokens: Default::default() });
-        Self { waves: Batcher::new(Waves(loading.clone())), loading, timeout }
+        let services =
+            Arc::new(LoadServices { sources, trust, tracking, tokens: Default::default() });
+        Self { batches: Batcher::new(ReadBatches(services.clone())), services, timeout }
     }
 
     /// The rows and their pending writes, from one instant. The cache is left alone.
     pub async fn load_current(&self, keys: Vec<Key>) -> Result<Vec<Loaded>, Failure> {
-        let sources = &self.loading.sources;
+        let sources = &self.services.sources;
         sources.load(&sources.primary, keys, true).await
     }
 
     /// The rows as Postgres has them, whatever is queued for them.
     pub async fn load_committed(&self, keys: Vec<Key>) -> Result<Vec<Loaded>, Failure> {
-        let sources = &self.loading.sources;
+        let sources = &self.services.sources;
         sources.primary.load(keys).await.map_err(|error| sources.schema.note_failure(error))
     }
 
     /// `keys` are distinct. With `atomic`, all come from one instant.
     pub async fn fetch(&self, keys: &[Key], atomic: bool) -> Vec<Read> {
         if atomic {
-            return Box::pin(fetch_at_one_instant(&self.loading.trust, &self.waves, keys)).await;
+            return Box::pin(fetch_at_one_instant(&self.services.trust, &self.batches, keys)).await;
         }
         let (started, mut reads) = (Instant::now(), vec![None; keys.len()]);
         let map_of = |&place: &usize| keys[place].map.fingerprint;
         let mut open: SmallVec<[usize; 1]> = (0..keys.len()).collect();
         open.sort_by_key(map_of);
         let (mut waiting_since, mut from_primary) = (None::<Instant>, false);
-        let (mut pause, mut need) = (Duration::from_millis(1), Need::Shared);
+        let (mut pause, mut policy) = (Duration::from_millis(1), LoadPolicy::Shared);
         loop {
-            let impatient = waiting_since.is_some_and(|since| since.elapsed() > PATIENCE);
-            let ask = |places: &[usize]| {
+            let takes_over = waiting_since.is_some_and(|since| since.elapsed() > TAKE_OVER_AFTER);
+            let request = |places: &[usize]| {
                 let keys = places.iter().map(|&place| keys[place].clone()).collect();
-                let ask = Ask { keys, need, impatient, from_primary };
-                self.waves.submit(ask, places.len())
+                let request = ReadRequest { keys, policy, takes_over, from_primary };
+                self.batches.submit(request, places.len())
             };
             let parts = || open.chunk_by(|a, b| map_of(a) == map_of(b));
-            let asked: SmallVec<[_; 1]> = parts().map(ask).collect();
+            let asked: SmallVec<[_; 1]> = parts().map(request).collect();
             for (places, answers) in parts().collect::<SmallVec<[_; 1]>>().into_iter().zip(asked) {
                 for (&place, answer) in places.iter().zip(answers.await.unwrap_or_default()) {
                     match answer {
-                        Answer::Wait => _ = waiting_since.get_or_insert_with(Instant::now),
+                        Answer::Wait => {
+                            waiting_since.get_or_insert_with(Instant::now);
+                        }
                         Answer::AskPrimary => from_primary = true,
-                        Answer::TooLargeToShare => need = Need::LargeRows,
+                        Answer::TooLargeToShare => policy = LoadPolicy::LargeRows,
                         answer => reads[place] = answer.into_read(),
                     }
                 }

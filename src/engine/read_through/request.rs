@@ -9,16 +9,17 @@ use crate::mapping::map::Key;
 use crate::trust::Entry;
 
 /// One try at some keys: all of one map, or all from one instant.
-pub struct Ask {
+pub struct ReadRequest {
     pub keys: SmallVec<[Key; 1]>,
-    pub need: Need,
+    pub policy: LoadPolicy,
     /// Whether it takes over a load that another proxy has left unfinished.
-    pub impatient: bool,
+    pub takes_over: bool,
     pub from_primary: bool,
 }
 
+/// How the keys that have no copy are loaded.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Need {
+pub enum LoadPolicy {
     /// Each key from any instant, so the load can be shared.
     Shared,
     /// The same, but the rows are known to be too large to share a load.
@@ -29,7 +30,7 @@ pub enum Need {
     OneSnapshot,
 }
 
-impl Need {
+impl LoadPolicy {
     pub fn is_atomic(self) -> bool {
         matches!(self, Self::OneInstant | Self::OneSnapshot)
     }

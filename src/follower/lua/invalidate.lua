@@ -1,9 +1,9 @@
 -- Drops the keys of changed rows, unless the change is the token holder's own, and ends
 -- the watches on them.
 --
--- Returns the state of the lease, and the time.
+-- Returns the state of the leadership, and the time.
 
-local state = hold_lease(false)
+local state = hold_leadership(false)
 if state == INTACT then
   local guards = read_guards()
   for i, key in ipairs(keys) do

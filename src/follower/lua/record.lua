@@ -1,10 +1,10 @@
--- Renews the follower's lease and edits the trust record. An empty value removes its field.
+-- Renews the follower's leadership and edits the trust record. An empty value removes its field.
 --
--- Returns the state of the lease, and the time.
+-- Returns the state of the leadership, and the time.
 
 -- The letter to publish (see store/notice.rs), or ''.
 local notice = argument('notice')
-local state = hold_lease(true)
+local state = hold_leadership(true)
 if state ~= INTACT then
   return { state, now_us }
 end

@@ -1,7 +1,7 @@
 -- Takes over from a follower that is handing over, or that is gone and had no stream to lose.
 -- The record stays as it is.
 --
--- Returns the state of the lease, the time, and the record.
+-- Returns the state of the leadership, the time, and the record.
 
 local predecessor = argument('predecessor')
 local leader, handover, slot, lease_until, identity =

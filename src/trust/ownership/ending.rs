@@ -9,22 +9,27 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::fields::Entry;
-use super::{ABANDONED_AFTER, END_CLAIMS, Ownership, WATCH_CLAIMS};
+use super::claims::{Ownership, UnheldClaims};
+use super::fields::{ABANDONED_AFTER, ClaimField};
 use crate::config::PlainKeys;
 use crate::mapping::claim::Claim;
 use crate::redis::{Call, RedisError};
 use crate::resp::Frame;
 use crate::sabotage;
 use crate::store::key_scan::NameScan;
-use crate::store::scripts::{MAX_KEYS, new_token};
+use crate::store::scripts::{MAX_KEYS, new_token, scripts};
 use crate::store::shards::{Shard, Shards};
 use crate::trust::fleet::has_older_proxies;
+
+scripts! {
+    WATCH_CLAIMS = "watch_claims", " flags=allow-oom";
+    END_CLAIMS = "end_claims", " flags=allow-oom";
+}
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
 pub async fn end_abandoned_claims(ownership: Arc<Ownership>) {
-    let mut watch = Watch { name: format!("proxy {}", new_token()), has_warned: false };
+    let mut watch = ClaimTimer { name: format!("proxy {}", new_token()), has_warned: false };
     loop {
         tokio::time::sleep(WATCH_INTERVAL).await;
         if let Ok(links) = ownership.trust.links()
@@ -36,28 +41,20 @@ pub async fn end_abandoned_claims(ownership: Arc<Ownership>) {
     }
 }
 
-struct Watch {
+struct ClaimTimer {
     name: String,
     /// Whether the log has said that queued writes keep a claim.
     has_warned: bool,
 }
 
-impl Watch {
+impl ClaimTimer {
     async fn look(&mut self, ownership: &Ownership, shards: &Shards) -> Result<(), RedisError> {
-        let (recorded, lacked, plain_keys) = {
-            let state = ownership.state.lock();
-            let held: HashSet<_> =
-                state.held.iter().flat_map(|entry| [&entry.field, &entry.signature]).collect();
-            let lacked = state.recorded.iter().filter(|entry| !held.contains(&entry.field));
-            let lacked: Vec<_> = lacked.map(|entry| entry.field.clone()).collect();
-            if lacked.is_empty() {
-                return Ok(());
-            }
-            (state.recorded.clone(), lacked, state.plain_keys.clone())
+        let Some(UnheldClaims { lacked, recorded, plain_keys }) = ownership.unheld_claims() else {
+            return Ok(());
         };
         let abandoned = self.abandoned(shards.home(), &lacked).await?;
         let (entries, staying) = recorded.into_iter().partition(|e| abandoned.contains(&e.field));
-        let mut ending = Ending { entries, staying, plain_keys };
+        let mut ending = AbandonedClaims { entries, staying, plain_keys };
         let queued = ending.keep_those_with_queued_writes(shards.home()).await?;
         if !self.has_warned
             && let Some(key) = &queued
@@ -93,13 +90,13 @@ impl Watch {
     }
 }
 
-struct Ending {
-    entries: Vec<Entry>,
-    staying: Vec<Entry>,
+struct AbandonedClaims {
+    entries: Vec<ClaimField>,
+    staying: Vec<ClaimField>,
     plain_keys: PlainKeys,
 }
 
-impl Ending {
+impl AbandonedClaims {
     /// Returns the key pattern of one claim that it has kept.
     async fn keep_those_with_queued_writes(
         &mut self,
@@ -136,8 +133,8 @@ impl Ending {
         }
     }
 
-    /// A signature on its own has no purge. The first release never ended a claim, so its keys may
-    /// have been plain ones for months.
+    /// Leaves out bare signatures, which the first release wrote. It never ended a claim, so such a
+    /// pattern's keys may have been plain ones for months.
     fn claims_to_purge(&self) -> Vec<Claim> {
         let lives_on = |claim: &Claim| claims(&self.staying).any(|other| other.includes(claim));
         claims(&self.entries).filter(|claim| !lives_on(claim)).cloned().collect()
@@ -182,7 +179,7 @@ impl Ending {
     fn call(&self, shard: &Shard, step: &str) -> Call {
         let mut call = shard.call(&END_CLAIMS);
         call.key(&shard.names.owned).argument("life_ms", ABANDONED_AFTER).argument("step", step);
-        for Entry { field, claim, .. } in &self.entries {
+        for ClaimField { field, claim, .. } in &self.entries {
             call.argument("field", field)
                 .argument("pattern", claim.as_ref().map(|claim| &claim.key));
         }
@@ -195,6 +192,6 @@ fn is_still_abandoned(reply: &Frame) -> bool {
     *reply == Frame::Integer(1)
 }
 
-fn claims(entries: &[Entry]) -> impl Iterator<Item = &Claim> {
+fn claims(entries: &[ClaimField]) -> impl Iterator<Item = &Claim> {
     entries.iter().filter_map(|entry| entry.claim.as_ref())
 }

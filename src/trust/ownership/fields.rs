@@ -10,8 +10,14 @@
 //! No signature starts like the other fields, since only a type's name can follow its `<`.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
 use crate::mapping::claim::Claim;
+use crate::store::Names;
+
+pub const ANNOUNCE_INTERVAL: Duration = Duration::from_secs(2);
+/// A claim whose last announcement is this old has had no proxy for thirty seconds.
+pub const ABANDONED_AFTER: Duration = Duration::from_secs(30).saturating_add(ANNOUNCE_INTERVAL);
 
 const CLAIM: &str = "<claim>";
 const ENDED: &str = "<ended>";
@@ -19,14 +25,14 @@ const BOOKKEEPING: [&str; 2] = [ENDED, "<watch>"];
 
 /// One thing that the record says is the proxies'.
 #[derive(Clone, Debug)]
-pub struct Entry {
+pub struct ClaimField {
     pub field: String,
     pub signature: String,
     /// `None` for a signature's own field.
     pub claim: Option<Claim>,
 }
 
-impl Entry {
+impl ClaimField {
     pub fn of(claim: Claim) -> Self {
         let json = serde_json::to_string(&claim).unwrap_or_default();
         let (field, signature) = (format!("{CLAIM}{json}"), claim.pattern.signature());
@@ -57,4 +63,10 @@ impl Entry {
 /// A signature without its types, to compare with a map whose types are not known.
 pub fn literals(signature: &str) -> Vec<&str> {
     signature.split(['<', '>']).step_by(2).collect()
+}
+
+/// Each new claim is published here. Listeners of the channel of changes count as proxies that
+/// can take over from the follower, which these cannot.
+pub fn claims_channel(names: &Names) -> String {
+    format!("{}:claims", names.channel)
 }

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 
-use super::Ownership;
+use super::claims::Ownership;
+use super::fields::claims_channel;
 use crate::redis::{Link, Login, RedisError};
 use crate::resp;
 use crate::resp::{Frame, Protocol};
-use crate::store::scripts::Names;
 use crate::store::shards::{Shard, Shards};
 
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
@@ -18,12 +18,6 @@ const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
 /// Shows up a connection that has died in silence.
 const PING_INTERVAL: Duration = Duration::from_secs(10);
-
-/// Each new claim is published here. Listeners of the channel of changes count as proxies that
-/// can take over from the follower, which these cannot.
-pub(super) fn channel(names: &Names) -> String {
-    format!("{}:claims", names.channel)
-}
 
 pub async fn read_claims(ownership: &Ownership) -> Result<(), RedisError> {
     let shards =
@@ -60,7 +54,7 @@ async fn listen(ownership: &Ownership) -> Result<(), RedisError> {
     let link = Link::spawn(endpoint.connect(&login).await?, endpoint.timeout, Some(on_push));
     let ping = resp::command(&["PING", &ownership.names.prefix]);
     // SUBSCRIBE is answered by a push, which leads to the first reading.
-    let subscribe = resp::command(&["SUBSCRIBE", &channel(&ownership.names)]);
+    let subscribe = resp::command(&["SUBSCRIBE", &claims_channel(&ownership.names)]);
     link.exchange(&[&subscribe[..], &ping[..]].concat()).await?;
     while !ownership.has_claims() {
         tokio::select! {

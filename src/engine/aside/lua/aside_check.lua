@@ -90,7 +90,8 @@ local function check_before()
   return ''
 end
 
--- Only a whole string can vote: equal first steps say nothing about the rest.
+-- Whether the value that was just stored may stay. Only a whole string can vote, since two lists
+-- that start alike may still differ.
 local function admits(record, may_vote)
   if holds('aside-doubt') and record.map.doubt_until > now and latest_deadline(record) < NEVER then
     return false
@@ -122,7 +123,8 @@ local function follows_a_cut(record)
 end
 
 local function note_cut_step(record)
-  -- The misses have paused in vain, so these steps are not fillers'. They pause again later.
+  -- Starts a new period in which steps are cut. If misses have waited and steps still come, those
+  -- are not from a client that is filling the key, so misses wait again only in the next period.
   if record.cut_until <= now and record.steps_until <= now or now > record.steps_until + 4 * PAUSE then
     record.steps_until, record.cut_at = now + record.map.timeout, now
   end

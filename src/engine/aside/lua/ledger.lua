@@ -79,6 +79,7 @@ local function change_every_key(map)
   map.serial = map.serial + 1
 end
 
+-- A miss at `since` went unrecorded, so for one timeout a SET may answer a miss that is not known.
 local function doubt(map, since)
   map.doubt_until = math.max(map.doubt_until, since + map.timeout)
 end
@@ -93,7 +94,7 @@ local function next_map()
     local packed = call('HGET', LEDGER, field)
     map = decode(MAP_FIELDS, packed)
     maps[field], map.packed, map.expires, map.timeout = map, packed, NEVER, tonumber(timeout)
-    -- A proxy that is older than that assumption shows it to be wrong.
+    -- If this proxy served the map before `fresh_at`, it was in use and its record was lost.
     local was_in_use = holds('aside-elder') and first_trust_ago and now - first_trust_ago < map.fresh_at
     if not packed or was_in_use and now < map.fresh_at + map.timeout then
       map.fresh_at = 0

@@ -17,7 +17,7 @@ pub struct Heartbeat {
 }
 
 /// With `source = "proxy-only"` there is no heartbeat, and this only looks for DDL.
-pub async fn beat(backends: Backends, heartbeat: Option<Heartbeat>) -> anyhow::Result<()> {
+pub async fn run_upkeep(backends: Backends, heartbeat: Option<Heartbeat>) -> anyhow::Result<()> {
     let Some(Heartbeat { slot, scope, redis_time_us }) = heartbeat else {
         let _ = backends.schema.rebind().await;
         return Ok(());
@@ -28,7 +28,7 @@ pub async fn beat(backends: Backends, heartbeat: Option<Heartbeat>) -> anyhow::R
     let (schema, name) =
         (backends.schema.current(), backends.config.get().postgres.publication.clone());
     if let Ok(published) = publication::publish(&backends.databases.control, &schema, &name).await {
-        super::report_obstacle(&backends, published.err());
+        report_follow_error(&backends, published.err());
     }
     let _ = publication::release_keyless_tables(&backends.databases.control, &name).await;
     Ok(())
@@ -61,5 +61,14 @@ pub async fn check_stream(backends: &Backends, slot: &str) -> anyhow::Result<()>
         // A shutdown waits for the stream to end.
         Err(error) if error.is(&SqlState::CANNOT_CONNECT_NOW) => bail!("Postgres: {error}"),
         _ => Ok(()),
+    }
+}
+
+/// Keeps it for INFO and the health checks, and logs it if it is new.
+pub fn report_follow_error(backends: &Backends, follow_error: Option<String>) {
+    if backends.trust.set_follow_error(follow_error.clone())
+        && let Some(follow_error) = follow_error
+    {
+        tracing::warn!("cannot follow Postgres: {follow_error}");
     }
 }

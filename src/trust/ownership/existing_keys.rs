@@ -1,14 +1,13 @@
-//! Keys that were there first are not ours. Before a map is claimed, this looks for them.
+//! Before a map is claimed, this scans Redis for keys that match it and that the application stored
+//! itself. The proxy must not take those for copies, or purge them.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::future::join_all;
 
-use super::fields::Entry;
-use super::{ABANDONED_AFTER, KeySet, Ownership};
+use super::fields::{ABANDONED_AFTER, ClaimField};
 use crate::mapping::claim::Claim;
 use crate::mapping::map::Map;
 use crate::mapping::schema::Schema;
@@ -22,9 +21,9 @@ use crate::{resp, sabotage};
 const RECLAIM_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Someone else's key, and the map that would take it.
-pub type Found = (Bytes, Arc<Map>);
+pub type ExistingKey = (Bytes, Arc<Map>);
 
-pub fn complaint((name, map): &Found) -> String {
+pub fn complaint((name, map): &ExistingKey) -> String {
     format!(
         "{}: map '{}' matches keys that were in Redis first, such as '{}'. Change the pattern, \
          list them in plain_keys, or start once with --purge-existing-keys to delete them",
@@ -34,25 +33,24 @@ pub fn complaint((name, map): &Found) -> String {
     )
 }
 
-pub async fn foreign_keys(
-    ownership: &Ownership,
+/// Returns one such key for each of `maps` that matches any.
+pub async fn find(
     shards: &Shards,
+    record: &Record,
     schema: &Arc<Schema>,
-) -> Result<Vec<Found>, RedisError> {
-    let record = Record::read(shards).await?;
-    ownership.observe(&record.owned);
-    let mut standing = Standing(Entry::read_all(&record.owned));
-    let mut maps = unchecked_maps(ownership, schema);
-    maps.iter().for_each(|map| standing.warn_if_matching_has_changed(map));
-    let unattended = !maps.is_empty() && is_unattended(shards, &record, &standing).await?;
-    maps.retain(|map| unattended || !standing.includes(map));
+    mut maps: Vec<Arc<Map>>,
+) -> Result<Vec<ExistingKey>, RedisError> {
+    let mut recorded = RecordedClaims(ClaimField::read_all(&record.owned));
+    maps.iter().for_each(|map| recorded.warn_if_matching_has_changed(map));
+    let unattended = !maps.is_empty() && is_unattended(shards, record, &recorded).await?;
+    maps.retain(|map| unattended || !recorded.includes(map));
 
     let mut scan = KeyScan::new(schema.clone(), maps);
-    let (mut unclaimed, mut lasting) = (Vec::<Found>::new(), Vec::<Found>::new());
+    let (mut unclaimed, mut lasting) = (Vec::<ExistingKey>::new(), Vec::<ExistingKey>::new());
     while !scan.is_done() && !scan.maps.is_empty() {
         let page = scan.page(shards).await?.into_iter();
         let (claimed, others): (Vec<_>, _) =
-            page.partition(|(name, map)| standing.takes(name, map));
+            page.partition(|(name, map)| recorded.takes(name, map));
         keep_one_for_each_map(others, &mut scan, &mut unclaimed);
         if unattended {
             keep_one_for_each_map(without_expiry(shards, claimed).await?, &mut scan, &mut lasting);
@@ -63,8 +61,8 @@ pub async fn foreign_keys(
     let deadline = Instant::now() + RECLAIM_PATIENCE;
     while !unclaimed.is_empty() {
         let fields = Record::read(shards).await?.owned;
-        standing = Standing(Entry::read_all(&fields));
-        unclaimed.retain(|(name, map)| !standing.takes(name, map));
+        recorded = RecordedClaims(ClaimField::read_all(&fields));
+        unclaimed.retain(|(name, map)| !recorded.takes(name, map));
         if !fields.is_empty() || Instant::now() > deadline {
             break;
         }
@@ -73,18 +71,7 @@ pub async fn foreign_keys(
     Ok([unclaimed, lasting].concat())
 }
 
-/// Leaves out maps whose keys this proxy holds already, or has been told to purge.
-fn unchecked_maps(ownership: &Ownership, schema: &Schema) -> Vec<Arc<Map>> {
-    let state = ownership.state.lock();
-    let mut held: HashSet<_> = state.schema.maps().map(|map| KeySet::of(map)).collect();
-    held.retain(|keys| state.taken.contains(keys));
-    let is_unchecked = |map: &&Arc<Map>| {
-        !held.contains(&KeySet::of(map)) && !state.may_purge.contains(&map.config.key)
-    };
-    schema.maps().filter(is_unchecked).cloned().collect()
-}
-
-fn keep_one_for_each_map(keys: Vec<Found>, scan: &mut KeyScan, found: &mut Vec<Found>) {
+fn keep_one_for_each_map(keys: Vec<ExistingKey>, scan: &mut KeyScan, found: &mut Vec<ExistingKey>) {
     for (name, map) in keys {
         if scan.maps.extract_if(.., |other| Arc::ptr_eq(other, &map)).count() > 0 {
             found.push((name, map));
@@ -97,9 +84,9 @@ fn keep_one_for_each_map(keys: Vec<Found>, scan: &mut KeyScan, found: &mut Vec<F
 async fn is_unattended(
     shards: &Shards,
     record: &Record,
-    standing: &Standing,
+    recorded: &RecordedClaims,
 ) -> Result<bool, RedisError> {
-    if standing.0.is_empty() || record.has_leader() || !sabotage::holds("unattended-claim") {
+    if recorded.0.is_empty() || record.has_leader() || !sabotage::holds("unattended-claim") {
         return Ok(false);
     }
     let Shard { link, names, .. } = shards.home();
@@ -109,8 +96,11 @@ async fn is_unattended(
     Ok(record.now_us / 1000 - last_seen > ABANDONED_AFTER.as_millis() as i64)
 }
 
-/// Every copy expires, so these are no copies.
-async fn without_expiry(shards: &Shards, keys: Vec<Found>) -> Result<Vec<Found>, RedisError> {
+/// The keys that have no TTL. Every copy has one, so the application must have stored these.
+async fn without_expiry(
+    shards: &Shards,
+    keys: Vec<ExistingKey>,
+) -> Result<Vec<ExistingKey>, RedisError> {
     let commands: Vec<_> =
         keys.iter().map(|(name, _)| resp::command(&[b"PTTL", &name[..]])).collect();
     let asking =
@@ -126,9 +116,9 @@ async fn without_expiry(shards: &Shards, keys: Vec<Found>) -> Result<Vec<Found>,
 }
 
 /// What the ownership record holds.
-struct Standing(Vec<Entry>);
+struct RecordedClaims(Vec<ClaimField>);
 
-impl Standing {
+impl RecordedClaims {
     fn claims(&self) -> impl Iterator<Item = &Claim> {
         self.0.iter().filter_map(|entry| entry.claim.as_ref())
     }

@@ -1,4 +1,5 @@
-//! The follower's hold on the trust record. Every call renews it, and fails once it is deposed.
+//! The right to edit the trust record, which one proxy has for a limited time. Every call renews
+//! it, and fails once another proxy has taken it.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -17,19 +18,21 @@ use crate::store::scripts::{MAX_KEYS, new_token};
 use crate::store::shards::{Shard, Shards};
 use crate::trust::record::fingerprints;
 
-/// A call in doubt costs a purge, so the follower waits for Redis far longer than a client would.
+/// A call that times out costs a purge, so the follower waits for Redis far longer than a client
+/// would.
 const REDIS_PATIENCE: Duration = Duration::from_secs(10);
-const SHORTEST_LEASE: Duration = Duration::from_secs(1);
+const SHORTEST_LEADERSHIP: Duration = Duration::from_secs(1);
 
 #[derive(Debug, thiserror::Error)]
 #[error("another proxy is the follower")]
 pub struct Deposed;
 
-pub struct Lease {
+pub struct Leadership {
     pub shards: Shards,
     pause: Arc<Pause>,
     name: String,
     length: Duration,
+    /// Changes with each call, so that a Redis that has lost calls is noticed.
     step: String,
     sweep_cursors: Vec<Bytes>,
     is_held: bool,
@@ -40,9 +43,9 @@ pub struct Lease {
     pub reset: bool,
 }
 
-impl Lease {
+impl Leadership {
     pub async fn connect(backends: &Backends, name: &str) -> anyhow::Result<Self> {
-        let length = SHORTEST_LEASE.max(backends.config.get().changes.max_staleness * 2);
+        let length = SHORTEST_LEADERSHIP.max(backends.config.get().changes.max_staleness * 2);
         let patience = REDIS_PATIENCE.max(backends.endpoint.timeout);
         let shards = Shards::open(&backends.endpoint, &backends.names, patience, None).await?;
         Ok(Self {
@@ -59,7 +62,7 @@ impl Lease {
         })
     }
 
-    /// The first call, if the lease is free, takes it and empties the record.
+    /// The first call, if the leadership is free, takes it and empties the record.
     pub async fn renew(&mut self) -> anyhow::Result<()> {
         self.edit(None, &[]).await
     }
@@ -95,7 +98,7 @@ impl Lease {
         Ok(())
     }
 
-    /// Takes the record over as it is, and returns the maps that it vouches for.
+    /// Takes the record over as it is, and returns the maps that it trusts.
     pub async fn succeed(&mut self, predecessor: &str) -> anyhow::Result<HashSet<u64>> {
         let mut calls = self.call_all(&SUCCEED);
         for call in &mut calls {
@@ -148,7 +151,7 @@ impl Lease {
         Ok(replies)
     }
 
-    /// The records stand or fall together.
+    /// Empties every shard's record. If one shard has lost its own, no other may be relied on.
     async fn empty_all(&mut self) -> anyhow::Result<()> {
         // A step that no record holds makes each shard empty its own.
         self.step = new_token();
@@ -165,10 +168,11 @@ impl Lease {
         let mut sending: Vec<_> =
             self.shards.all.iter().zip(calls).map(|(shard, call)| call.run(&shard.link)).collect();
         let mut replies = Vec::<Reply>::new();
-        // Rivals meet at the home shard, so that no two win a part of the Cluster each.
+        // The home shard decides an election first, so that two proxies cannot each win some
+        // shards.
         let others = sending.split_off(if self.is_held { calls.len() } else { 1 });
-        for wave in [sending, others] {
-            for reply in join_all(wave).await {
+        for stage in [sending, others] {
+            for reply in join_all(stage).await {
                 replies.push(Reply::parse(&reply?));
             }
             if replies.iter().any(|reply| reply.state == State::Deposed) {
@@ -182,7 +186,7 @@ impl Lease {
     }
 }
 
-/// What one shard answers to a script that starts with lua/lease.lua.
+/// What one shard answers to a script that starts with lua/leadership.lua.
 struct Reply {
     state: State,
     now_us: i64,

@@ -9,12 +9,12 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::beat::{Heartbeat, beat, check_stream, warn_of_anothers_publication};
 use super::changes::{Changes, Decoder};
-use super::lease::Lease;
+use super::leadership::Leadership;
 use super::stream::Stream;
+use super::trusted_maps::TrustedMaps;
+use super::upkeep::{Heartbeat, check_stream, run_upkeep, warn_of_anothers_publication};
 use super::visibility::Snapshot;
-use super::vouching::Vouching;
 use crate::backends::Backends;
 use crate::mapping::schema::Schema;
 use crate::sabotage;
@@ -30,42 +30,42 @@ const HANDOVER_PATIENCE: Duration = Duration::from_secs(5);
 const SHORTEST_ROUND: Duration = Duration::from_millis(2);
 const POLL: Duration = Duration::from_millis(20);
 
-pub struct Term<'a> {
+pub struct FollowLoop<'a> {
     backends: &'a Backends,
-    lease: &'a mut Lease,
+    leadership: &'a mut Leadership,
     /// `None` with `source = "proxy-only"`.
     stream: Option<Stream>,
-    vouching: Vouching,
+    trusted_maps: TrustedMaps,
     schema: Arc<Schema>,
     decoder: Decoder,
     as_of_us: i64,
-    next_beat: Instant,
+    next_tick: Instant,
     last_event: Instant,
     last_drop: Instant,
-    /// Postgres may be slow, and the lease must not wait for it.
-    beat: JoinSet<anyhow::Result<()>>,
+    /// Runs as a task, so that a slow Postgres does not delay renewing the leadership.
+    upkeep: JoinSet<anyhow::Result<()>>,
 }
 
-impl<'a> Term<'a> {
+impl<'a> FollowLoop<'a> {
     pub fn new(
         backends: &'a Backends,
-        lease: &'a mut Lease,
+        leadership: &'a mut Leadership,
         stream: Option<Stream>,
-        vouching: Vouching,
+        trusted_maps: TrustedMaps,
     ) -> Self {
         let now = Instant::now();
         Self {
             schema: backends.schema.current(),
             backends,
-            lease,
+            leadership,
             stream,
-            vouching,
+            trusted_maps,
             decoder: Decoder::default(),
             as_of_us: 0,
-            next_beat: now,
+            next_tick: now,
             last_event: now,
             last_drop: now,
-            beat: JoinSet::new(),
+            upkeep: JoinSet::new(),
         }
     }
 
@@ -82,20 +82,21 @@ impl<'a> Term<'a> {
     }
 
     async fn follow_and_hand_over(&mut self, stop: &CancellationToken) -> anyhow::Result<()> {
-        self.introduce().await?;
+        self.initialise_record().await?;
         if self.stream.is_some() {
             warn_of_anothers_publication(self.backends).await;
         }
         while !stop.is_cancelled() {
-            self.settle().await?;
+            self.renew_stream_if_needed().await?;
             self.round(stop).await?;
         }
-        self.vouching.settling.abandon();
+        self.trusted_maps.new_tables.abandon();
         if self.stream.is_some() {
-            self.lease.edit(Some(Notice::Election), &[("handover", "1")]).await?;
-            // The slot must live until it is copied. The heir ends this by taking the lease.
-            while self.lease.shards.count_proxies().await? > 1 {
-                self.next_beat = self.next_beat.min(Instant::now() + POLL);
+            self.leadership.edit(Some(Notice::Election), &[("handover", "1")]).await?;
+            // The slot must live until it is copied. The successor ends this by taking the
+            // leadership.
+            while self.leadership.shards.count_proxies().await? > 1 {
+                self.next_tick = self.next_tick.min(Instant::now() + POLL);
                 self.round(&CancellationToken::new()).await?;
             }
         }
@@ -103,28 +104,30 @@ impl<'a> Term<'a> {
     }
 
     /// Fills in what a new or lost record lacks.
-    async fn introduce(&mut self) -> anyhow::Result<()> {
+    async fn initialise_record(&mut self) -> anyhow::Result<()> {
         let slot = self.stream.as_ref().map_or("", |stream| &stream.slot);
         let bound = self.backends.config.get().changes.max_staleness.as_micros().to_string();
-        self.lease.edit(None, &[("slot", slot), ("max_staleness", &bound)]).await?;
-        let record = Record::read(&self.lease.shards).await?;
-        // The next term's slot waits for the writes that began under the old layout.
+        self.leadership.edit(None, &[("slot", slot), ("max_staleness", &bound)]).await?;
+        let record = Record::read(&self.leadership.shards).await?;
+        // The next follower's slot waits for the writes that began under the old layout.
         ensure!(!record.is_moving, "the Cluster is resharding or failing over");
         self.decoder.scope = heartbeat::scope(&record.identity, &self.backends.names.channel);
-        (self.as_of_us, self.next_beat) = (record.as_of_us, Instant::now());
+        self.as_of_us = record.as_of_us;
+        self.next_tick = Instant::now();
         Ok(())
     }
 
-    /// Moves to a new stream where a newly published table needs one. It repeats a little of the old.
-    async fn settle(&mut self) -> anyhow::Result<()> {
+    /// Moves to a new stream where a newly published table needs one. It repeats a little of the
+    /// old.
+    async fn renew_stream_if_needed(&mut self) -> anyhow::Result<()> {
         let Some(stream) = &self.stream else { return Ok(()) };
-        self.vouching.settling.use_schema(&self.schema);
-        let Some(successor) = self.vouching.settling.advance(self.backends, stream)? else {
+        self.trusted_maps.new_tables.use_schema(&self.schema);
+        let Some(successor) = self.trusted_maps.new_tables.advance(self.backends, stream)? else {
             return Ok(());
         };
-        // A beat that is under way would take the loss of the old slot for a failover.
-        self.beat.shutdown().await;
-        self.lease.edit(None, &[("slot", &successor.slot)]).await?;
+        // Upkeep that is under way would take the loss of the old slot for a failover.
+        self.upkeep.shutdown().await;
+        self.leadership.edit(None, &[("slot", &successor.slot)]).await?;
         self.stream = Some(successor);
         self.decoder.start_over();
         tracing::info!("renewed the WAL stream for a newly published table");
@@ -132,23 +135,23 @@ impl<'a> Term<'a> {
     }
 
     async fn round(&mut self, stop: &CancellationToken) -> anyhow::Result<()> {
-        if std::mem::take(&mut self.lease.reset) {
-            self.vouching.forget();
-            self.introduce().await?;
+        if std::mem::take(&mut self.leadership.reset) {
+            self.trusted_maps.forget();
+            self.initialise_record().await?;
         }
-        while let Some(outcome) = self.beat.try_join_next() {
+        while let Some(outcome) = self.upkeep.try_join_next() {
             outcome??;
         }
-        if Instant::now() >= self.next_beat {
+        if Instant::now() >= self.next_tick {
             self.tick().await?;
         }
         self.follow_schema().await?;
-        let wake = match () {
-            () if self.vouching.is_purging() || self.lease.reset => None,
-            () if self.vouching.settling.is_under_way() => {
-                Some(self.next_beat.min(Instant::now() + POLL))
-            }
-            () => Some(self.next_beat),
+        let wake = if self.trusted_maps.is_purging() || self.leadership.reset {
+            None
+        } else if self.trusted_maps.new_tables.is_under_way() {
+            Some(self.next_tick.min(Instant::now() + POLL))
+        } else {
+            Some(self.next_tick)
         };
         let changes = self.receive(wake, stop).await?;
         self.apply(changes).await
@@ -156,29 +159,30 @@ impl<'a> Term<'a> {
 
     async fn follow_schema(&mut self) -> anyhow::Result<()> {
         let before = std::mem::replace(&mut self.schema, self.backends.schema.current());
-        // Writers that did not know of a trigger have stored rows of any table as if it had not run.
+        // Writers that did not know of a trigger have stored rows of any table as if it had not
+        // run.
         if !Arc::ptr_eq(&before, &self.schema) && self.schema.gained_side_effects_since(&before) {
-            self.vouching.withdraw(self.lease, |_| true).await?;
+            self.trusted_maps.withdraw(self.leadership, |_| true).await?;
         }
         self.decoder.use_schema(&self.schema);
-        self.vouching.advance(self.backends, self.lease, &self.schema).await
+        self.trusted_maps.advance(self.backends, self.leadership, &self.schema).await
     }
 
     async fn tick(&mut self) -> anyhow::Result<()> {
-        self.next_beat = Instant::now() + self.backends.config.get().changes.heartbeat_interval();
-        self.lease.renew().await?;
-        if self.as_of_us > self.lease.now_us {
+        self.next_tick = Instant::now() + self.backends.config.get().changes.heartbeat_interval();
+        self.leadership.renew().await?;
+        if self.as_of_us > self.leadership.now_us {
             // Redis's clock was set back, and no heartbeat would count until it had caught up.
             self.as_of_us = 0;
         }
-        self.lease.sweep().await?;
-        if self.beat.is_empty() {
+        self.leadership.sweep().await?;
+        if self.upkeep.is_empty() {
             let heartbeat = self.stream.as_ref().map(|stream| Heartbeat {
                 slot: stream.slot.clone(),
                 scope: self.decoder.scope.clone(),
-                redis_time_us: self.lease.now_us,
+                redis_time_us: self.leadership.now_us,
             });
-            self.beat.spawn(beat(self.backends.clone(), heartbeat));
+            self.upkeep.spawn(run_upkeep(self.backends.clone(), heartbeat));
         }
         Ok(())
     }
@@ -195,8 +199,8 @@ impl<'a> Term<'a> {
             tokio::select! {
                 () = sleep_until(wake) => {}
                 () = stop.cancelled() => {}
-                // A flush shows as a new reading, and need not wait for the next tick.
-                () = self.backends.trust.record_lost() => self.next_beat = Instant::now(),
+                // A flush removes the record, which need not wait for the next tick.
+                () = self.backends.trust.record_lost() => self.next_tick = Instant::now(),
             }
         };
         let Some(stream) = &mut self.stream else {
@@ -230,20 +234,22 @@ impl<'a> Term<'a> {
     async fn apply(&mut self, changes: Changes) -> anyhow::Result<()> {
         // A change that affects no map yet must also show before a later heartbeat counts.
         if !changes.xids.is_empty() {
-            // A full batch means a backlog, which is no time to linger.
+            // A full batch means a backlog, so the next round does not wait for more to gather.
             if !changes.is_full() {
                 self.last_drop = Instant::now();
             }
             self.wait_until_visible(&changes.xids).await?;
-            let listener = &self.vouching.listener;
+            let listener = &self.trusted_maps.listener;
             if self.schema.maps().any(|map| listener.listens_to(map)) {
                 let keys: Vec<_> =
                     changes.keys.keys().filter_map(|name| self.schema.key(name)).collect();
-                listener.changed(&self.lease.shards, &keys).await?;
+                listener.changed(&self.leadership.shards, &keys).await?;
             }
-            self.lease.invalidate(&changes.keys.into_iter().collect::<Vec<_>>()).await?;
+            self.leadership.invalidate(&changes.keys.into_iter().collect::<Vec<_>>()).await?;
         }
-        self.vouching.withdraw(self.lease, |map| changes.spoiled.contains(&map)).await?;
+        self.trusted_maps
+            .withdraw(self.leadership, |map| changes.maps_to_purge.contains(&map))
+            .await?;
         let Some((stream, (at_us, position))) = self.stream.as_ref().zip(changes.heartbeat) else {
             return Ok(());
         };
@@ -254,12 +260,13 @@ impl<'a> Term<'a> {
         if at_us > self.as_of_us && self.backends.schema.rebind().await.is_ok() {
             self.follow_schema().await?;
             self.as_of_us = at_us;
-            self.lease.edit(Some(Notice::Heartbeat), &[("as_of", &at_us.to_string())]).await?;
+            self.leadership.edit(Some(Notice::Heartbeat), &[("as_of", &at_us.to_string())]).await?;
         }
         Ok(())
     }
 
-    /// Lasts as long as a synchronous standby takes. Meanwhile no heartbeat passes, so trust lapses.
+    /// Lasts as long as a synchronous standby takes. Meanwhile no heartbeat passes, so trust
+    /// lapses.
     async fn wait_until_visible(&mut self, xids: &[u32]) -> anyhow::Result<()> {
         let (started, mut failures) = (Instant::now(), 0);
         while sabotage::holds("visibility") {
@@ -272,10 +279,10 @@ impl<'a> Term<'a> {
             if started.elapsed() > SHORTEST_ROUND {
                 sleep((started.elapsed() / 4).min(POLL)).await;
             }
-            if self.lease.renewed.elapsed()
+            if self.leadership.renewed.elapsed()
                 > self.backends.config.get().changes.heartbeat_interval()
             {
-                self.lease.renew().await?;
+                self.leadership.renew().await?;
                 check_stream(self.backends, self.stream.as_ref().map_or("", |stream| &stream.slot))
                     .await?;
             }

@@ -1,7 +1,7 @@
 -- Goes before each of the follower's scripts.
 --
 -- Every call moves the step on. If the record does not hold the last one, Redis has lost calls
--- or another follower has been here, and no copy can be vouched for.
+-- or another follower has been here, and no copy can be trusted.
 
 local DEPOSED, INTACT, EMPTIED = 0, 1, 2
 local me, lease_ms = argument('follower'), argument('lease_ms')
@@ -18,7 +18,7 @@ local function renew()
   call('HSET', TRUST, 'leader', me, 'lease_until', expiry(lease_ms), 'step', next_step)
 end
 
-local function hold_lease(check_identity)
+local function hold_leadership(check_identity)
   local leader, lease_until, step, identity =
     unpack(call('HMGET', TRUST, 'leader', 'lease_until', 'step', 'redis'))
   local same_redis = not check_identity or identity == redis_identity()

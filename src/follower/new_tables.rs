@@ -1,9 +1,9 @@
 //! When the stream can be relied on for a table that has joined the publication.
 //!
 //! A transaction that was open as the table joined may have changed rows that the stream will never
-//! carry, so it must end first. In many releases of Postgres, decoding it also leaves the WAL sender
-//! believing for good that the table is not published. So the stream then moves to a new sender,
-//! on a copy of the slot that starts after that transaction.
+//! carry, so it must end first. In many releases of Postgres, decoding it also leaves the WAL
+//! sender believing for good that the table is not published. So the stream then moves to a new
+//! sender, on a copy of the slot that starts after that transaction.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use anyhow::Context;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use super::slot::Opening;
+use super::slot::ReplicationConnection;
 use super::stream::Stream;
 use super::visibility::{Horizon, Snapshot};
 use crate::backends::Backends;
@@ -25,30 +25,31 @@ use crate::sabotage;
 const POLL: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
-pub struct Settling {
-    /// The memberships of the publication whose every change the stream now carries.
-    settled: HashSet<String>,
+pub struct NewTables {
+    /// The memberships of the publication whose every change the stream now carries. A membership
+    /// names one table's entry in the publication, and changes if the table leaves and returns.
+    streamed: HashSet<String>,
     /// Those that were seen without some partition of their table. Their age proves nothing.
     disturbed: HashSet<String>,
-    /// Those of the schema that are not settled.
-    wanted: HashSet<String>,
+    /// Those of the schema that are not streamed yet.
+    not_streamed: HashSet<String>,
     schema: Arc<Schema>,
-    /// At most one wait, and the memberships that it settles.
+    /// At most one wait, and the memberships that it is for.
     wait: JoinSet<anyhow::Result<Option<Stream>>>,
     waiting: HashSet<String>,
 }
 
-impl Settling {
-    pub fn new(settled: HashSet<String>) -> Self {
-        Self { settled, ..Self::default() }
+impl NewTables {
+    pub fn new(streamed: HashSet<String>) -> Self {
+        Self { streamed, ..Self::default() }
     }
 
-    pub fn is_settled(&self, membership: &str) -> bool {
-        self.settled.contains(membership)
+    pub fn is_streamed(&self, membership: &str) -> bool {
+        self.streamed.contains(membership)
     }
 
     pub fn is_under_way(&self) -> bool {
-        !self.wanted.is_empty()
+        !self.not_streamed.is_empty()
     }
 
     pub fn use_schema(&mut self, schema: &Arc<Schema>) {
@@ -56,17 +57,17 @@ impl Settling {
             return;
         }
         self.schema = schema.clone();
-        self.wanted.clear();
+        self.not_streamed.clear();
         for relation in schema.relations() {
             let table = &relation.table;
             let memberships = table.leaves.iter().filter_map(|leaf| leaf.membership.clone());
             if table.is_published() {
-                self.wanted.extend(memberships.filter(|m| !self.settled.contains(m)));
+                self.not_streamed.extend(memberships.filter(|m| !self.streamed.contains(m)));
                 continue;
             }
             // A partition that loses its row filter comes under its root's membership.
             for membership in memberships {
-                self.settled.remove(&membership);
+                self.streamed.remove(&membership);
                 self.waiting.remove(&membership);
                 self.disturbed.insert(membership);
             }
@@ -74,7 +75,7 @@ impl Settling {
     }
 
     /// Takes a step without waiting. The caller must put a stream that it returns in place of
-    /// `stream` before it vouches for anything more.
+    /// `stream` before it trusts anything more.
     pub fn advance(
         &mut self,
         backends: &Backends,
@@ -83,28 +84,29 @@ impl Settling {
         if let Some(outcome) = self.wait.try_join_next() {
             let successor =
                 outcome?.context("cannot renew the WAL stream for a newly published table")?;
-            self.wanted.retain(|membership| !self.waiting.contains(membership));
+            self.not_streamed.retain(|membership| !self.waiting.contains(membership));
             self.disturbed.retain(|membership| !self.waiting.contains(membership));
-            self.settled.extend(self.waiting.drain());
+            self.streamed.extend(self.waiting.drain());
             return Ok(successor);
         }
-        if self.wait.is_empty() && !self.wanted.is_empty() {
-            self.waiting.clone_from(&self.wanted);
+        if self.wait.is_empty() && !self.not_streamed.is_empty() {
+            self.waiting.clone_from(&self.not_streamed);
             let sender_knows = self.waiting.is_subset(&stream.older_memberships)
                 && self.waiting.is_disjoint(&self.disturbed);
             let renews = !sender_knows && sabotage::holds("fresh-sender");
-            self.wait.spawn(settle(backends.clone(), renews.then(|| stream.slot.clone())));
+            self.wait
+                .spawn(wait_for_new_tables(backends.clone(), renews.then(|| stream.slot.clone())));
         }
         Ok(None)
     }
 
-    /// Frees the second slot, which an heir needs.
+    /// Frees the second slot, which a successor needs.
     pub fn abandon(&mut self) {
         self.wait = JoinSet::new();
     }
 }
 
-async fn settle(
+async fn wait_for_new_tables(
     backends: Backends,
     slot_to_renew: Option<String>,
 ) -> anyhow::Result<Option<Stream>> {
@@ -117,7 +119,7 @@ async fn settle(
         sleep(POLL).await;
     }
     let postgres = backends.config.get().postgres.clone();
-    let copy = Opening::connect(&postgres).await?.copy_slot(&slot);
+    let copy = ReplicationConnection::connect(&postgres).await?.copy_slot(&slot);
     let copied = timeout(postgres.timeout, copy).await;
     let mut successor = copied.context("no answer within postgres.timeout")??;
     // The sender first rereads old WAL. Meanwhile the old stream keeps the other maps trusted.
