@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::config::{Config, ConfigError, LiveConfig};
 use crate::redis::Endpoint;
 use crate::rows::{Databases, LiveSchema};
-use crate::store::scripts::Names;
+use crate::store::Names;
 use crate::trust::Trust;
 use crate::trust::ownership::Ownership;
 

@@ -14,8 +14,8 @@ use super::scripts::EVICT;
 use crate::failure::Failure;
 use crate::mapping::map::{Key, Map};
 use crate::redis::{Endpoint, RedisError};
-use crate::store::scripts::{MAX_KEYS, Names};
 use crate::store::shards::{Shard, Shards};
+use crate::store::{MAX_KEYS, Names};
 use crate::trust::Trust;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(5);

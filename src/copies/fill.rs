@@ -7,7 +7,6 @@ use crate::mapping::map::Key;
 use crate::mapping::ops::Value;
 use crate::redis::RedisError;
 use crate::resp::Frame;
-pub use crate::store::encoding::decode_copy as value;
 use crate::store::encoding::{Copy, Shape, decode_copy, push_copies, push_shapes};
 use crate::store::shards::Shard;
 use crate::store::{new_token, split_into_calls};

@@ -201,7 +201,7 @@ impl Finish<'_> {
         call.flags("followed", keys.iter().map(|&(nth, _)| *is_followed && written(nth)));
         // A map that is not trusted may have a new trigger, which can change any of the rows.
         let all = &self.intents.keys;
-        let trusted = epoch.is_some_and(|epoch| all.iter().all(|key| epoch.vouches_for(&key.map)));
+        let trusted = epoch.is_some_and(|epoch| all.iter().all(|key| epoch.trusts(&key.map)));
         let copy_of = |&(nth, key): &(usize, _)| {
             let copy = copies.get(nth).and_then(Option::as_ref).filter(|_| trusted);
             let copy =

@@ -17,20 +17,20 @@ use crate::trust::local_cache::{LocalCache, Stamp};
 use crate::trust::{Entry, Trust};
 
 /// A mapped key in normal form. Unlike `Key`, it costs no allocation.
-pub struct Wanted<'a> {
+pub struct KeyRef<'a> {
     pub map: &'a Arc<Map>,
     pub name: Cow<'a, [u8]>,
 }
 
 pub type Read = Result<Arc<Entry>, Failure>;
 
-impl Wanted<'_> {
+impl KeyRef<'_> {
     pub fn to_key(&self) -> Key {
         Key { map: self.map.clone(), name: Bytes::copy_from_slice(&self.name) }
     }
 }
 
-impl<'a> From<&'a Key> for Wanted<'a> {
+impl<'a> From<&'a Key> for KeyRef<'a> {
     fn from(key: &'a Key) -> Self {
         Self { map: &key.map, name: Cow::Borrowed(&key.name) }
     }
@@ -41,7 +41,7 @@ pub trait Fetch: Sync {
     /// A key may be named twice. With `atomic`, all come from one instant.
     fn fetch_missed(
         &self,
-        wanted: Vec<&Wanted<'_>>,
+        wanted: Vec<&KeyRef<'_>>,
         atomic: bool,
     ) -> impl Future<Output = Vec<Read>> + Send;
 }
@@ -50,7 +50,7 @@ pub trait Fetch: Sync {
 pub async fn read(
     trust: &Trust,
     source: &impl Fetch,
-    keys: &[Wanted<'_>],
+    keys: &[KeyRef<'_>],
     groups: &[Range<usize>],
 ) -> Vec<Read> {
     let groups = if sabotage::holds("snapshot") { groups } else { &[] };
@@ -98,7 +98,7 @@ pub async fn read(
 /// Returns each read that is lacking, with its place.
 async fn fetch_rest(
     source: &impl Fetch,
-    keys: &[Wanted<'_>],
+    keys: &[KeyRef<'_>],
     reads: &[Option<Read>],
     atomic: bool,
 ) -> Vec<(usize, Read)> {
@@ -122,7 +122,7 @@ impl<'a> LocalHits<'a> {
     /// Appends what it finds to `reads`. `None` if that is nothing.
     fn new(
         epoch: &'a Epoch,
-        keys: &[Wanted],
+        keys: &[KeyRef],
         arrival: Instant,
         together: bool,
         reads: &mut Vec<Option<Read>>,
@@ -134,7 +134,7 @@ impl<'a> LocalHits<'a> {
         let barriers = (together || !barriers.cover(arrival)).then_some(barriers);
         let (stamp, view) = (local.stamp(), local.view());
         for same_map in by_map(keys) {
-            let trusted = epoch.vouches_for(same_map[0].map);
+            let trusted = epoch.trusts(same_map[0].map);
             let usable = |entry: &&Arc<Entry>| trusted && entry.deadline > arrival;
             reads.extend(
                 same_map.iter().map(|key| view.get(&key.name).filter(usable).cloned().map(Ok)),
@@ -152,7 +152,7 @@ impl<'a> LocalHits<'a> {
     }
 
     /// Goes in order, so that a later mention of a key is never the older.
-    fn discard_invalidated(&self, keys: &[Wanted], reads: &mut [Option<Read>]) {
+    fn discard_invalidated(&self, keys: &[KeyRef], reads: &mut [Option<Read>]) {
         let has_ended = self.epoch.has_ended();
         for (key, read) in keys.iter().zip(reads) {
             if has_ended || !self.local.survived(&key.name, self.stamp) {
@@ -162,11 +162,11 @@ impl<'a> LocalHits<'a> {
     }
 }
 
-fn by_map<'a, 'k>(keys: &'a [Wanted<'k>]) -> impl Iterator<Item = &'a [Wanted<'k>]> {
+fn by_map<'a, 'k>(keys: &'a [KeyRef<'k>]) -> impl Iterator<Item = &'a [KeyRef<'k>]> {
     keys.chunk_by(|a, b| Arc::ptr_eq(a.map, b.map))
 }
 
-fn count_local_hits(keys: &[Wanted], mut reads: &[Option<Read>]) {
+fn count_local_hits(keys: &[KeyRef], mut reads: &[Option<Read>]) {
     for same_map in by_map(keys) {
         let found = reads.split_off(..same_map.len()).unwrap_or_default();
         same_map[0].map.stats.local_hits.add(found.iter().flatten().count() as u64);

@@ -21,7 +21,7 @@ use crate::mapping::map::Key;
 use crate::mapping::unit::Mark;
 use crate::redis::RedisError;
 use crate::resp::Frame;
-use crate::store::scripts::new_token;
+use crate::store::new_token;
 use crate::store::shards::Shard;
 use crate::trust::Trust;
 use crate::trust::heartbeat::Heartbeats;
@@ -75,7 +75,7 @@ impl Marks {
 
 fn following_epoch(trust: &Trust, key: &Key) -> Option<String> {
     let epoch = trust.epoch(Instant::now())?;
-    epoch.vouches_for(&key.map).then(|| epoch.id.clone())
+    epoch.trusts(&key.map).then(|| epoch.id.clone())
 }
 
 async fn end_on(shard: &Shard, keys: Vec<&Key>) -> Result<Vec<()>, RedisError> {

@@ -35,8 +35,8 @@ async fn aside_maps_trusted(backends: &Backends, flushed_epoch: &str) {
         let is_new = backends.trust.epoch_id().is_some_and(|epoch| epoch != flushed_epoch);
         is_new && backends.trust.distrust(map).is_none()
     };
-    let mut readings = backends.trust.readings();
+    let mut records = backends.trust.record_updates();
     while !schema.maps().filter(|map| !map.loads_rows()).all(|map| is_trusted(map)) {
-        let _ = readings.changed().await;
+        let _ = records.changed().await;
     }
 }

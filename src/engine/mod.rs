@@ -19,7 +19,7 @@ use self::write_through::WriteThrough;
 use crate::backends::Backends;
 use crate::config::Mode;
 use crate::copies::evictor::Evictor;
-use crate::copies::local_reads::{self, Fetch, Read, Wanted};
+use crate::copies::local_reads::{self, Fetch, KeyRef, Read};
 use crate::copies::marks::Marks;
 use crate::failure::Failure;
 use crate::mapping::map::{Key, Map};
@@ -27,7 +27,7 @@ use crate::mapping::schema::Schema;
 use crate::mapping::unit::{Unit, Watch};
 use crate::resp::Protocol;
 use crate::rows::transaction::Transactions;
-use crate::store::scripts::MAX_KEYS;
+use crate::store::MAX_KEYS;
 use crate::trust::heartbeat::Heartbeats;
 use crate::trust::ownership::end_abandoned_claims;
 use crate::trust::tracking::Tracking;
@@ -114,7 +114,7 @@ impl Engine {
     /// Reads the keys. Those within each of `groups` come from one instant.
     pub async fn read(
         &self,
-        keys: &[Wanted<'_>],
+        keys: &[KeyRef<'_>],
         groups: &[Range<usize>],
         misses: &OpenMisses,
     ) -> Vec<Read> {
@@ -182,8 +182,8 @@ struct ByMode<'a> {
 }
 
 impl Fetch for ByMode<'_> {
-    async fn fetch_missed(&self, wanted: Vec<&Wanted<'_>>, atomic: bool) -> Vec<Read> {
-        let is_aside = |key: &&Wanted| handler(key.map) == Handler::Aside;
+    async fn fetch_missed(&self, wanted: Vec<&KeyRef<'_>>, atomic: bool) -> Vec<Read> {
+        let is_aside = |key: &&KeyRef| handler(key.map) == Handler::Aside;
         if !wanted.iter().any(is_aside) {
             return self.rows.fetch_missed(wanted, atomic).await;
         }

@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 
 use super::read_through::ReadThrough;
 use crate::copies::evictor::Evictor;
-use crate::copies::local_reads::{self, Wanted};
+use crate::copies::local_reads::{self, KeyRef};
 use crate::failure::Failure;
 use crate::mapping::map::Key;
 use crate::mapping::ops::Edit;
@@ -37,7 +37,7 @@ pub async fn run_on_copies(
     for step in unit.steps.iter().filter(evicts) {
         evictor.evict(&step.keys).await?;
     }
-    let wanted: Vec<_> = unit.keys().map(Wanted::from).collect();
+    let wanted: Vec<_> = unit.keys().map(KeyRef::from).collect();
     let everything = 0..wanted.len();
     let reads =
         local_reads::read(&evictor.trust, rows, &wanted, std::slice::from_ref(&everything)).await;

@@ -12,7 +12,7 @@ use crate::mapping::schema::{Dependent, Schema};
 use crate::mapping::table::Leaf;
 use crate::postgres::sql::{TOKEN_MESSAGE, UNKNOWN_PARTITION_MESSAGE};
 use crate::resp::parse_integer;
-use crate::store::scripts::MAX_KEYS;
+use crate::store::MAX_KEYS;
 use crate::trust::heartbeat::HEARTBEAT_MESSAGE;
 
 const MAX_KEY_BYTES: usize = 4 << 20;

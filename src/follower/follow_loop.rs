@@ -18,8 +18,8 @@ use super::visibility::Snapshot;
 use crate::backends::Backends;
 use crate::mapping::schema::Schema;
 use crate::sabotage;
+use crate::store::MAX_KEYS;
 use crate::store::notice::Notice;
-use crate::store::scripts::MAX_KEYS;
 use crate::trust::heartbeat;
 use crate::trust::record::Record;
 

@@ -14,8 +14,8 @@ use crate::backends::Backends;
 use crate::redis::{Call, Pause, Script};
 use crate::resp::Frame;
 use crate::store::notice::Notice;
-use crate::store::scripts::{MAX_KEYS, new_token};
 use crate::store::shards::{Shard, Shards};
+use crate::store::{MAX_KEYS, new_token};
 use crate::trust::record::fingerprints;
 
 /// A call that times out costs a purge, so the follower waits for Redis far longer than a client

@@ -32,8 +32,8 @@ use crate::copies::evictor::ChangeListener;
 use crate::postgres::{DbError, publication};
 use crate::resp::Frame;
 use crate::sabotage;
+use crate::store::new_token;
 use crate::store::notice::Notice;
-use crate::store::scripts::new_token;
 use crate::trust::record::Record;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
@@ -92,9 +92,9 @@ impl Follower {
     }
 
     async fn wait_for_vacancy(&self) -> Arc<Record> {
-        let (backends, mut readings) = (&self.backends, self.backends.trust.readings());
+        let (backends, mut records) = (&self.backends, self.backends.trust.record_updates());
         loop {
-            if let Ok(record) = &*readings.borrow_and_update()
+            if let Ok(record) = &*records.borrow_and_update()
                 && (!record.has_leader()
                     || record.handing_over
                     || record.leader.as_ref() == Some(&self.name))
@@ -102,7 +102,7 @@ impl Follower {
             {
                 return record.clone();
             }
-            let _ = readings.changed().await;
+            let _ = records.changed().await;
         }
     }
 

@@ -11,7 +11,7 @@ use super::stream::{Connection, Stream};
 use crate::config::PostgresConfig;
 use crate::postgres::TEXT_FORM;
 use crate::postgres::connect::{open_replication, replication_configs};
-use crate::store::scripts::new_token;
+use crate::store::new_token;
 
 const SLOT_PREFIX: &str = "throughline_";
 /// The client bounds its buffer only by count, and rows can be large. `Stream` does the buffering.

@@ -15,7 +15,7 @@ use super::stats::Stats;
 use super::table::Table;
 use crate::config::{MapConfig, PlainKeys};
 
-/// No follower vouches for it, so a map that has it is never trusted.
+/// No follower lists it, so a map that has it is never trusted.
 pub const STAND_IN_FINGERPRINT: u64 = 0;
 
 /// Redis holds this as JSON, so its fields' names are a format.

@@ -97,7 +97,7 @@ impl LiveSchema {
     }
 
     pub async fn keep_bound(self: Arc<Self>) {
-        let mut readings = self.trust.readings();
+        let mut records = self.trust.record_updates();
         let (mut complaints, mut epoch) = (Vec::new(), None);
         let mut asked = false;
         loop {
@@ -114,7 +114,7 @@ impl LiveSchema {
             }
             self.claim_new_patterns(&mut complaints).await;
             tokio::time::sleep(SHORTEST_PAUSE).await;
-            let new_epoch = readings.wait_for(|reading| {
+            let new_epoch = records.wait_for(|reading| {
                 let current = reading.as_ref().ok().map(|record| record.epoch.clone());
                 std::mem::replace(&mut epoch, current.clone()) != current
             });

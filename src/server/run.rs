@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use super::connection::Requests;
 use super::routing::{Class, Policy};
-use crate::copies::local_reads::{Read, Wanted};
+use crate::copies::local_reads::{KeyRef, Read};
 use crate::engine::aside::AsideCommand;
 use crate::failure::Failure;
 use crate::mapping::ops::{Keys, Op, Value};
 use crate::mapping::unit::{Step, Unit};
 use crate::redis::commands::{CommandInfo, Role};
 use crate::resp::{Args, ReplyScanner, Writer};
-use crate::store::scripts::MAX_KEYS;
+use crate::store::MAX_KEYS;
 use crate::trust::unix_millis;
 
 /// Replies can turn large without warning, so this bounds what one client's reads can hold at once.
@@ -30,7 +30,7 @@ pub struct Run<'a> {
     /// One for each command, unless they are `writes` or `asides`.
     members: Vec<Member>,
     /// The mapped keys that its reads name.
-    pub wanted: Vec<Wanted<'a>>,
+    pub wanted: Vec<KeyRef<'a>>,
     /// The ranges of `wanted` that must each come from one instant.
     pub groups: Vec<Range<usize>>,
     /// How many of `members` go to Redis.

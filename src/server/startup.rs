@@ -15,7 +15,7 @@ use crate::follower::prepare_to_follow;
 use crate::mapping::schema::Schema;
 use crate::postgres::{DbError, ErrorKind};
 use crate::redis::RedisError;
-use crate::trust::links::Links;
+use crate::trust::links::ShardLinks;
 use crate::trust::ownership;
 
 /// How long to wait for the cache before listening. Without it, reads are slower but still right.
@@ -86,7 +86,7 @@ pub async fn claim_keys(
         return Ok(Vec::new());
     }
     let links =
-        Links::open(&backends.endpoint, &backends.names, Duration::ZERO, None, |_| {}).await?;
+        ShardLinks::open(&backends.endpoint, &backends.names, Duration::ZERO, None, |_| {}).await?;
     if let Some(fault) = crate::engine::write_behind::fault(&links, schema).await? {
         return Ok(vec![format!("redis.url: {fault}")]);
     }

@@ -1,8 +1,5 @@
 //! Puts each Lua script together from its files.
 
-pub use super::limits::MAX_KEYS;
-pub use super::names::Names;
-pub use super::token::new_token;
 use crate::redis::Script;
 use crate::sabotage;
 

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use super::links::Links;
+use super::links::ShardLinks;
 use super::local_cache::LocalCache;
 use super::recent_drops::RecentDrops;
 use crate::mapping::map::Map;
 
 pub struct Epoch {
     pub id: String,
-    pub links: Arc<Links>,
+    pub links: Arc<ShardLinks>,
     pub local: Option<LocalCache>,
     pub drops: RecentDrops,
     fingerprints: foldhash::HashSet<u64>,
@@ -25,7 +25,7 @@ pub struct Epoch {
 impl Epoch {
     pub fn new(
         id: String,
-        links: Arc<Links>,
+        links: Arc<ShardLinks>,
         fingerprints: impl Iterator<Item = u64>,
         max_memory: u64,
     ) -> Self {
@@ -42,7 +42,7 @@ impl Epoch {
     }
 
     #[inline]
-    pub fn vouches_for(&self, map: &Map) -> bool {
+    pub fn trusts(&self, map: &Map) -> bool {
         self.fingerprints.contains(&map.fingerprint)
     }
 

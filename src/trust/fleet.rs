@@ -5,7 +5,7 @@
 
 use crate::redis::RedisError;
 use crate::resp::Frame;
-use crate::store::scripts::Names;
+use crate::store::Names;
 use crate::store::shards::Shard;
 
 /// Nothing is published on it.

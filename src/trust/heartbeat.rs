@@ -12,7 +12,7 @@ use crate::batch::{Batcher, Work};
 use crate::config::Changes;
 use crate::postgres::statement::{Param, Statement};
 use crate::postgres::{Database, DbError};
-use crate::store::scripts::Names;
+use crate::store::Names;
 
 pub const HEARTBEAT_MESSAGE: &str = "throughline.heartbeat";
 

@@ -10,11 +10,11 @@ use super::barrier::Barrier;
 use super::fleet::format_2_channel;
 use crate::redis::{Endpoint, Link, Login, RedisError};
 use crate::resp::{Frame, Protocol};
+use crate::store::Names;
 use crate::store::notice::Notice;
-use crate::store::scripts::Names;
 use crate::store::shards::{Shard, Shards};
 
-pub struct Links {
+pub struct ShardLinks {
     pub shards: Shards,
     /// One for each shard.
     listeners: Vec<Arc<Listener>>,
@@ -29,7 +29,7 @@ struct Listener {
 /// The barriers of the shards that hold some keys.
 pub struct Barriers<'a>(SmallVec<[&'a Barrier; 4]>);
 
-impl Links {
+impl ShardLinks {
     /// Keeps the connections of `previous` that still work.
     pub async fn open(
         endpoint: &Endpoint,

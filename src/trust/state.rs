@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
 use super::epoch::Epoch;
-use super::links::Links;
+use super::links::ShardLinks;
 use super::record::Record;
 use crate::failure::Failure;
 use crate::mapping::claim::STAND_IN_FINGERPRINT;
@@ -21,7 +21,7 @@ pub type LatestRecord = Result<Arc<Record>, String>;
 
 pub struct Trust {
     pub read_lease: Duration,
-    pub(super) links: ArcSwapOption<Links>,
+    pub(super) links: ArcSwapOption<ShardLinks>,
     pub(super) epoch: ArcSwapOption<Epoch>,
     /// The fingerprints of the maps whose keys are known to be the proxy's.
     owned: ArcSwap<HashSet<u64>>,
@@ -89,7 +89,7 @@ impl Trust {
         self.reread.notify_one();
     }
 
-    pub fn links(&self) -> Result<Arc<Links>, Failure> {
+    pub fn links(&self) -> Result<Arc<ShardLinks>, Failure> {
         self.links.load_full().ok_or_else(|| {
             let cause = self.latest_record.borrow().as_ref().err().cloned();
             Failure::new(format!("Redis: {}", cause.as_deref().unwrap_or("reconnecting")))
@@ -100,7 +100,7 @@ impl Trust {
     pub fn links_for<'a>(
         &self,
         mut keys: impl Iterator<Item = &'a Key>,
-    ) -> Result<Arc<Links>, Failure> {
+    ) -> Result<Arc<ShardLinks>, Failure> {
         let links = self.links()?;
         keys.try_for_each(|key| self.require_ownership(&key.map))?;
         Ok(links)
@@ -123,7 +123,7 @@ impl Trust {
         self.owned.rcu(|owned| &**owned - &HashSet::from([map.fingerprint]));
     }
 
-    pub fn readings(&self) -> watch::Receiver<LatestRecord> {
+    pub fn record_updates(&self) -> watch::Receiver<LatestRecord> {
         self.latest_record.subscribe()
     }
 
@@ -142,16 +142,16 @@ impl Trust {
         self.waiters.fetch_add(1, SeqCst);
         let _waiting = Waiting(&self.waiters);
         let _ = self
-            .readings()
+            .record_updates()
             .wait_for(|latest_record| latest_record.as_ref().is_ok_and(|record| test(record)))
             .await;
     }
 
     /// Resolves at the next read that finds no record.
     pub async fn record_lost(&self) {
-        let mut readings = self.readings();
-        while readings.changed().await.is_ok()
-            && !matches!(&*readings.borrow(), Ok(r) if r.epoch.is_none())
+        let mut records = self.record_updates();
+        while records.changed().await.is_ok()
+            && !matches!(&*records.borrow(), Ok(r) if r.epoch.is_none())
         {}
     }
 
@@ -165,7 +165,7 @@ impl Trust {
 
     /// Why reads of `map` go to Postgres, if they do.
     pub fn distrust(&self, map: &Map) -> Option<Distrust> {
-        if self.epoch(Instant::now()).is_some_and(|epoch| epoch.vouches_for(map)) {
+        if self.epoch(Instant::now()).is_some_and(|epoch| epoch.trusts(map)) {
             return None;
         }
         let follow_error = self.follow_error.lock().clone();

@@ -14,7 +14,7 @@ use super::scripts::TOUCH;
 use super::state::Trust;
 use crate::mapping::map::Key;
 use crate::redis::RedisError;
-use crate::store::scripts::MAX_KEYS;
+use crate::store::MAX_KEYS;
 use crate::store::shards::Shard;
 
 /// Past this many keys, all are invalidated, as Redis does with its own table.
@@ -59,8 +59,7 @@ impl Tracking {
         };
         if count > MAX_TRACKED {
             self.drop_all();
-        } else if !self.trust.epoch(Instant::now()).is_some_and(|epoch| epoch.vouches_for(&key.map))
-        {
+        } else if !self.trust.epoch(Instant::now()).is_some_and(|epoch| epoch.trusts(&key.map)) {
             self.dropped(&key.name);
         }
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use super::epoch::Epoch;
-use super::links::Links;
+use super::links::ShardLinks;
 use super::ownership::{Ownership, wait_for_claims};
 use super::record::Record;
 use super::state::Trust;
@@ -14,8 +14,8 @@ use super::tracking::Tracking;
 use crate::config::{LiveConfig, Source};
 use crate::redis::{Endpoint, RedisError};
 use crate::sabotage;
+use crate::store::Names;
 use crate::store::notice::Notice;
-use crate::store::scripts::Names;
 
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 
@@ -78,7 +78,7 @@ impl Watcher {
         }
     }
 
-    async fn connect(&self) -> Result<Arc<Links>, RedisError> {
+    async fn connect(&self) -> Result<Arc<ShardLinks>, RedisError> {
         let (trust, tracking) = (self.trust.clone(), self.tracking.clone());
         let on_notice = move |notice: Notice| {
             let epoch = trust.epoch.load();
@@ -106,7 +106,8 @@ impl Watcher {
         };
         let lease = self.config.get().local_cache.read_lease;
         let previous = self.trust.links.load_full();
-        let links = Links::open(&self.endpoint, &self.names, lease, previous.as_deref(), on_notice);
+        let links =
+            ShardLinks::open(&self.endpoint, &self.names, lease, previous.as_deref(), on_notice);
         let links = links.await?;
         if let Some(previous) = &previous {
             previous.shards.dismiss_those_not_in(&links.shards).await;
@@ -115,7 +116,7 @@ impl Watcher {
     }
 
     /// Returns why the connections were lost.
-    async fn watch(&mut self, links: &Arc<Links>) -> RedisError {
+    async fn watch(&mut self, links: &Arc<ShardLinks>) -> RedisError {
         self.trust.links.store(Some(links.clone()));
         let all_names = links.shards.all.iter().map(|shard| &shard.names);
         self.names_seen.extend(all_names.map(|names| (names.tag.clone(), names.clone())));
@@ -136,7 +137,7 @@ impl Watcher {
         }
     }
 
-    async fn read(&mut self, links: &Arc<Links>) -> Result<(), RedisError> {
+    async fn read(&mut self, links: &Arc<ShardLinks>) -> Result<(), RedisError> {
         let record = Record::read(&links.shards).await?;
         self.ownership.keep_claims_announced(&links.shards, &record).await?;
         if self.config.get().maps.is_empty() && !self.ownership.has_claims() {
@@ -175,7 +176,7 @@ impl Watcher {
     }
 
     /// A node changes its tag when that slot leaves it, and leaves the proxy's keys behind.
-    async fn remove_abandoned_keys(&mut self, links: &Links) -> Result<(), RedisError> {
+    async fn remove_abandoned_keys(&mut self, links: &ShardLinks) -> Result<(), RedisError> {
         let in_use = |tag: &String| links.shards.all.iter().any(|shard| shard.names.tag == *tag);
         let abandoned: Vec<_> = self.names_seen.extract_if(|tag, _| !in_use(tag)).collect();
         for (_, names) in abandoned {

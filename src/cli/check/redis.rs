@@ -6,7 +6,7 @@ use super::report::Report;
 use crate::backends::Backends;
 use crate::redis::rules::RulesWatch;
 use crate::redis::{Link, RedisError};
-use crate::trust::links::Links;
+use crate::trust::links::ShardLinks;
 use crate::trust::ownership;
 use crate::trust::record::Record;
 
@@ -35,7 +35,7 @@ pub async fn check(backends: &Backends, report: &mut Report) -> Result<(), Redis
         return Ok(());
     }
     let links =
-        Links::open(&backends.endpoint, &backends.names, Duration::ZERO, None, |_| {}).await?;
+        ShardLinks::open(&backends.endpoint, &backends.names, Duration::ZERO, None, |_| {}).await?;
     Record::read(&links.shards).await?;
     report
         .expect("the proxy's Redis user may keep the cache", denied_writes(backends, &link).await?);

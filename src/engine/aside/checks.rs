@@ -14,8 +14,8 @@ use super::scripts::{ASIDE_CHECK, ASIDE_FALLBACK};
 use crate::mapping::schema::Route;
 use crate::redis::Call;
 use crate::resp::Frame;
-use crate::store::scripts::{MAX_KEYS, new_token};
 use crate::store::shards::Shard;
+use crate::store::{MAX_KEYS, new_token};
 
 /// Passed as the time already waited, so that the script does not ask the client to wait.
 pub const CANNOT_WAIT: Duration = Duration::from_secs(3600);
@@ -126,10 +126,7 @@ impl<'a> Checks<'a> {
             call.argument("phase", phase).argument("epoch", self.ledger.epoch_id());
             call.argument("notes_field", self.notes_field(nth));
             call.argument("has_notes", self.has_notes()).argument("waited_ms", waited);
-            call.flags(
-                "map_trusted",
-                keys.values().map(|(route, _)| self.ledger.vouches_for(route)),
-            );
+            call.flags("map_trusted", keys.values().map(|(route, _)| self.ledger.trusts(route)));
             call.flags("hides", keys.values().map(|(_, effect)| effect.write != Write::Add));
             for (name, (route, effect)) in keys {
                 push_map(call.key(name), &route.config);
@@ -158,7 +155,7 @@ impl<'a> Checks<'a> {
             let Ok(map) = &route.map else { continue };
             let counter = match verdict {
                 Verdict::Hit => &map.stats.redis_hits,
-                Verdict::Miss if self.ledger.vouches_for(route) => &map.stats.loads,
+                Verdict::Miss if self.ledger.trusts(route) => &map.stats.loads,
                 Verdict::Miss => &map.stats.bypasses,
                 Verdict::Stored => &map.stats.writes,
                 Verdict::Dropped => &map.stats.refused_stores,

@@ -46,8 +46,8 @@ impl History {
 
     /// Once any proxy may have served a map, a missing ledger is a lost one.
     pub async fn note_first_trust(self: Arc<Self>, trust: Arc<Trust>) {
-        let mut readings = trust.readings();
-        let _ = readings.wait_for(|r| r.as_ref().is_ok_and(|r| !r.fingerprints.is_empty())).await;
+        let mut records = trust.record_updates();
+        let _ = records.wait_for(|r| r.as_ref().is_ok_and(|r| !r.fingerprints.is_empty())).await;
         self.first_trust.get_or_init(Instant::now);
         self.note_use();
     }

@@ -9,16 +9,16 @@ use crate::failure::Failure;
 use crate::mapping::map::Key;
 use crate::mapping::schema::Route;
 use crate::redis::{Call, Script};
-use crate::store::scripts::MAX_KEYS;
+use crate::store::MAX_KEYS;
 use crate::store::shards::Shard;
 use crate::trust::Trust;
 use crate::trust::epoch::Epoch;
-use crate::trust::links::Links;
+use crate::trust::links::ShardLinks;
 use crate::trust::ownership::Ownership;
 
 /// The ledger as one client's commands find it.
 pub struct Ledger {
-    pub links: Arc<Links>,
+    pub links: Arc<ShardLinks>,
     epoch: Option<Arc<Epoch>>,
     ages: Ages,
 }
@@ -32,8 +32,8 @@ impl Ledger {
         self.epoch.as_ref().map_or("", |epoch| &epoch.id)
     }
 
-    pub fn vouches_for(&self, route: &Route) -> bool {
-        self.epoch.as_ref().zip(route.map.as_ref().ok()).is_some_and(|(e, map)| e.vouches_for(map))
+    pub fn trusts(&self, route: &Route) -> bool {
+        self.epoch.as_ref().zip(route.map.as_ref().ok()).is_some_and(|(e, map)| e.trusts(map))
     }
 
     pub fn is_current(&self) -> bool {
@@ -73,7 +73,7 @@ impl Ledgers {
     pub(super) fn epoch_for(&self, keys: &[&Key]) -> Option<Arc<Epoch>> {
         self.history.note_use();
         let epoch = self.trust.epoch(Instant::now());
-        epoch.filter(|epoch| keys.iter().all(|key| epoch.vouches_for(&key.map)))
+        epoch.filter(|epoch| keys.iter().all(|key| epoch.trusts(&key.map)))
     }
 
     /// An epoch is valid only on its own connections: on new ones, Redis may have been restored.
@@ -81,7 +81,7 @@ impl Ledgers {
         &self,
         epoch: Option<&Epoch>,
         keys: &[&Key],
-    ) -> Result<Arc<Links>, Failure> {
+    ) -> Result<Arc<ShardLinks>, Failure> {
         match epoch {
             Some(epoch) => Ok(epoch.links.clone()),
             None => self.trust.links_for(keys.iter().copied()),

@@ -10,7 +10,7 @@ use super::effect::Properties;
 use super::ledger::{Ledgers, call, push_key};
 use super::open_misses::{OpenMisses, Waiting};
 use super::scripts::ASIDE_GET;
-use crate::copies::local_reads::{Fetch, Read, Wanted};
+use crate::copies::local_reads::{Fetch, KeyRef, Read};
 use crate::mapping::map::Key;
 use crate::mapping::ops::{Op, Value};
 use crate::resp::Frame;
@@ -38,7 +38,7 @@ pub struct Reader<'a> {
 }
 
 impl Fetch for Reader<'_> {
-    async fn fetch_missed(&self, wanted: Vec<&Wanted<'_>>, _atomic: bool) -> Vec<Read> {
+    async fn fetch_missed(&self, wanted: Vec<&KeyRef<'_>>, _atomic: bool) -> Vec<Read> {
         let mut asked = IndexMap::new();
         for &key in &wanted {
             asked.entry(&key.name).or_insert_with(|| (key.to_key(), 0)).1 += 1;
@@ -52,7 +52,7 @@ impl Fetch for Reader<'_> {
                 entries[place] = Some(entry);
             }
         }
-        let answer = |key: &&Wanted| entries[asked.get_index_of(&key.name)?].clone().map(Ok);
+        let answer = |key: &&KeyRef| entries[asked.get_index_of(&key.name)?].clone().map(Ok);
         wanted.iter().filter_map(answer).collect()
     }
 }

@@ -14,7 +14,7 @@ use super::ledger::{call, push_key};
 use super::scripts::ASIDE_RENEW;
 use crate::mapping::map::Key;
 use crate::redis::RedisError;
-use crate::store::scripts::MAX_KEYS;
+use crate::store::MAX_KEYS;
 use crate::store::shards::Shard;
 use crate::trust::{Entry, Trust};
 

@@ -19,7 +19,7 @@ use self::read_batch::ReadBatches;
 use self::request::{Answer, LoadPolicy, ReadRequest};
 pub use self::sources::{PendingWrites, Sources};
 use crate::batch::Batcher;
-use crate::copies::local_reads::{Fetch, Read, Wanted};
+use crate::copies::local_reads::{Fetch, KeyRef, Read};
 use crate::failure::Failure;
 use crate::mapping::map::Key;
 use crate::postgres::DbError;
@@ -38,13 +38,13 @@ pub struct ReadThrough {
 }
 
 impl Fetch for ReadThrough {
-    async fn fetch_missed(&self, wanted: Vec<&Wanted<'_>>, atomic: bool) -> Vec<Read> {
+    async fn fetch_missed(&self, wanted: Vec<&KeyRef<'_>>, atomic: bool) -> Vec<Read> {
         if let [only] = wanted[..] {
             return self.fetch(&[only.to_key()], false).await;
         }
         let (mut places, mut keys) = (HashMap::default(), Vec::new());
         let place_of = |key| {
-            let key: &Wanted = key;
+            let key: &KeyRef = key;
             *places.entry(&key.name).or_insert_with(|| {
                 keys.push(key.to_key());
                 keys.len() - 1

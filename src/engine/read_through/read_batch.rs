@@ -15,7 +15,7 @@ use crate::copies::fill::{self, Acquired, Token};
 use crate::mapping::map::Key;
 use crate::rows::loader::Loader;
 use crate::sabotage;
-use crate::store::scripts::MAX_KEYS;
+use crate::store::MAX_KEYS;
 use crate::trust::Entry;
 use crate::trust::epoch::Epoch;
 
@@ -85,7 +85,7 @@ impl ReadBatch {
     async fn acquire(&mut self, epoch: &Epoch) {
         let trusted = self.keys.iter().zip(&mut self.found);
         let (keys, found): (Vec<_>, Vec<_>) =
-            trusted.filter(|(key, _)| epoch.vouches_for(&key.map)).unzip();
+            trusted.filter(|(key, _)| epoch.trusts(&key.map)).unzip();
         if keys.is_empty() {
             return;
         }

@@ -9,10 +9,10 @@ use std::time::Instant;
 use parking_lot::Mutex;
 
 use super::numbering::Numbering;
-use crate::trust::links::Links;
+use crate::trust::links::ShardLinks;
 
 pub struct Connection {
-    links: Weak<Links>,
+    links: Weak<ShardLinks>,
     pub first_used: Instant,
     /// The highest reading of the queue's clock. `None` until a script has raised the fence.
     seen_clock: Mutex<Option<i64>>,
@@ -24,7 +24,7 @@ pub struct Connection {
 pub struct CurrentConnection(Mutex<Option<Arc<Connection>>>);
 
 impl CurrentConnection {
-    pub fn of(&self, links: &Arc<Links>) -> Arc<Connection> {
+    pub fn of(&self, links: &Arc<ShardLinks>) -> Arc<Connection> {
         let mut current = self.0.lock();
         current.take_if(|known| known.links.as_ptr() != Arc::as_ptr(links));
         current.get_or_insert_with(|| Arc::new(Connection::new(links))).clone()
@@ -32,7 +32,7 @@ impl CurrentConnection {
 }
 
 impl Connection {
-    fn new(links: &Arc<Links>) -> Self {
+    fn new(links: &Arc<ShardLinks>) -> Self {
         Self {
             links: Arc::downgrade(links),
             first_used: Instant::now(),

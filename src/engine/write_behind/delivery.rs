@@ -29,7 +29,7 @@ use crate::resp::Frame;
 use crate::rows::round::Round;
 use crate::rows::transaction::{Transaction, TransactionError, Transactions};
 use crate::sabotage;
-use crate::store::scripts::{Names, new_token};
+use crate::store::{Names, new_token};
 
 /// The first key of the drainers' advisory lock.
 const LOCK_SPACE: i32 = 0x544c_7762;

@@ -17,7 +17,6 @@ use super::sheet::{Line, Sheet, is_blind};
 use super::survey::Survey;
 use crate::batch::{Batcher, Work};
 use crate::config::Config;
-use crate::copies::fill;
 use crate::copies::marks::Marks;
 use crate::engine::read_through::ReadThrough;
 use crate::failure::Failure;
@@ -27,9 +26,10 @@ use crate::mapping::unit::{Reach, Unit};
 use crate::redis::RedisError;
 use crate::resp::{Frame, Protocol};
 use crate::sabotage;
-use crate::store::scripts::{MAX_KEYS, new_token};
+use crate::store::encoding::decode_copy;
+use crate::store::{MAX_KEYS, new_token};
 use crate::trust::Trust;
-use crate::trust::links::Links;
+use crate::trust::links::ShardLinks;
 
 /// Another proxy's turn mostly ends within a few round trips, which is finer than a timer.
 const EAGER_ATTEMPTS: usize = 4;
@@ -242,18 +242,21 @@ impl Enqueue {
     /// Trusted copies come with the entries, which spares most writes a separate read.
     async fn read<'a>(
         &self,
-        links: &Arc<Links>,
+        links: &Arc<ShardLinks>,
         connection: &Connection,
         keys: Vec<&'a Key>,
     ) -> Result<Sheet<'a>, Failure> {
         let epoch = self.trust.epoch(Instant::now()).filter(|e| Arc::ptr_eq(&e.links, links));
-        let shape =
-            |Key { map, .. }: &Key| match &epoch {
-                Some(epoch) if epoch.vouches_for(map) && map.expires_at.is_none() => {
-                    if map.is_hash() { b'h' } else { b's' }
+        let shape = |Key { map, .. }: &Key| match &epoch {
+            Some(epoch) if epoch.trusts(map) && map.expires_at.is_none() => {
+                if map.is_hash() {
+                    b'h'
+                } else {
+                    b's'
                 }
-                _ => b'-',
-            };
+            }
+            _ => b'-',
+        };
         let shapes: Vec<_> = keys.iter().copied().map(shape).collect();
         let wanted = (epoch.as_ref().map_or("", |epoch| &epoch.id), &shapes[..]);
         let seen_clock = connection.seen_clock();
@@ -268,7 +271,7 @@ impl Enqueue {
         for (line, copy) in sheet.lines.iter_mut().zip(&peeked.copies) {
             // Redis gives a hash with no copy as an empty one.
             if *copy != Frame::Array(Vec::new())
-                && let Some(value) = fill::value(line.key, copy)
+                && let Some(value) = decode_copy(line.key, copy)
                 && let Ok(row) = row_of(line.key, Some(&value), None)
             {
                 line.state = Some(Ok(Pending::of(row)));
@@ -305,7 +308,7 @@ impl Enqueue {
 
     async fn store(
         &self,
-        links: &Links,
+        links: &ShardLinks,
         connection: &Connection,
         sheet: &Sheet<'_>,
         places: &[usize],

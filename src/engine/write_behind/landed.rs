@@ -11,7 +11,7 @@ use tokio_postgres::error::SqlState;
 use super::part::PartId;
 use crate::postgres::statement::{Param, Record, Statement};
 use crate::postgres::{Database, DbError, ErrorKind, Session};
-use crate::store::scripts::Names;
+use crate::store::Names;
 
 /// A schema of its own keeps the table out of publications and tools that take a whole schema.
 const SCHEMA: &str = "throughline_behind";

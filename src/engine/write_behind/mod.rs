@@ -42,10 +42,10 @@ use crate::mapping::unit::{Reach, Step, Unit};
 use crate::redis::RedisError;
 use crate::resp::Protocol;
 use crate::rows::transaction::Transactions;
-use crate::store::scripts::MAX_KEYS;
+use crate::store::MAX_KEYS;
 use crate::trust::Trust;
 use crate::trust::fleet::has_older_proxies;
-use crate::trust::links::Links;
+use crate::trust::links::ShardLinks;
 
 const LONGEST_WAIT_PAUSE: Duration = Duration::from_millis(32);
 
@@ -111,7 +111,7 @@ impl WriteBehind {
 }
 
 /// Why this Redis cannot hold the queue for these maps, if it cannot.
-pub async fn fault(links: &Links, schema: &Schema) -> Result<Option<String>, RedisError> {
+pub async fn fault(links: &ShardLinks, schema: &Schema) -> Result<Option<String>, RedisError> {
     let needed = schema.routes.iter().any(|route| route.config.mode.queues_writes());
     if needed && let Err(RedisError::Refused(refusal)) = has_older_proxies(links.home()).await {
         return Ok(Some(format!(

@@ -6,7 +6,7 @@
 use bytes::Bytes;
 
 use super::part::PartId;
-use crate::store::scripts::new_token;
+use crate::store::new_token;
 
 pub struct Numbering {
     series: Bytes,

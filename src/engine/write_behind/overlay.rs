@@ -17,7 +17,7 @@ use crate::postgres::DbError;
 use crate::rows::LiveSchema;
 use crate::rows::loader::{Loaded, Loader};
 use crate::sabotage;
-use crate::store::scripts::MAX_KEYS;
+use crate::store::MAX_KEYS;
 use crate::trust::Trust;
 
 struct Look(Arc<Trust>);

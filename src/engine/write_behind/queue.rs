@@ -7,8 +7,9 @@ use bytes::Bytes;
 
 use crate::redis::{Call, Link, RedisError, Script};
 use crate::resp::{Args, Command, Frame};
-use crate::store::scripts::{Names, new_token, scripts};
-use crate::trust::links::Links;
+use crate::store::scripts::scripts;
+use crate::store::{Names, new_token};
+use crate::trust::links::ShardLinks;
 
 // A Redis that is out of memory takes no more writes, but must still be drained.
 scripts! {
@@ -54,7 +55,7 @@ pub struct Peeked {
 
 /// For a writer. peek.lua describes the arguments.
 pub async fn peek(
-    links: &Links,
+    links: &ShardLinks,
     names: impl ExactSizeIterator<Item = &Bytes>,
     (epoch, shapes): (&str, &[u8]),
     seen_clock: &str,
@@ -82,7 +83,7 @@ pub async fn peek(
 
 /// For a reader: the time, and for each key its entry, or else its ticket if those are wanted.
 pub async fn look(
-    links: &Links,
+    links: &ShardLinks,
     names: &[&Bytes],
     with_tickets: bool,
 ) -> Result<(i64, Vec<Bytes>), RedisError> {
@@ -102,7 +103,7 @@ fn contents(found: &[Frame]) -> Vec<Bytes> {
 }
 
 /// Whether any proxy has used a queue in this Redis.
-pub async fn exists(links: &Links) -> Result<bool, RedisError> {
+pub async fn exists(links: &ShardLinks) -> Result<bool, RedisError> {
     let [state, ..] = links.home().names.queue_keys();
     Ok(links.home().link.call(&["EXISTS", &state]).await? == Frame::Integer(1))
 }

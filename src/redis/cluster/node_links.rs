@@ -1,4 +1,4 @@
-//! Links to the nodes under one login, opened as they are needed.
+//! ShardLinks to the nodes under one login, opened as they are needed.
 
 use std::future::pending;
 use std::sync::Arc;

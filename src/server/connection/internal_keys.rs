@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::resp::{Protocol, Writer, elements};
-use crate::store::scripts::Names;
+use crate::store::Names;
 
 pub struct InternalKeyFilter {
     names: Arc<Names>,

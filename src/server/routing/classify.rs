@@ -1,7 +1,7 @@
 //! Recognises the common commands, which can run together with their neighbours in a pipeline.
 
 use super::policy::Policy;
-use crate::copies::local_reads::Wanted;
+use crate::copies::local_reads::KeyRef;
 use crate::engine::aside;
 use crate::mapping::ops::Op;
 use crate::mapping::unit::Reach;
@@ -31,7 +31,7 @@ impl Class {
         policy: &'a Policy,
         info: &CommandInfo,
         args: Args<'a>,
-        wanted: &mut Vec<Wanted<'a>>,
+        wanted: &mut Vec<KeyRef<'a>>,
     ) -> Self {
         let lookup = &policy.keys;
         let shareable = info.can_share_connection();

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use crate::backends::Backends;
-use crate::copies::local_reads::Wanted;
+use crate::copies::local_reads::KeyRef;
 use crate::engine::aside::{self, AsideCommand, Databases};
 use crate::mapping::claim::{Claim, OtherClaims};
 use crate::mapping::map::Key;
@@ -13,7 +13,7 @@ use crate::mapping::schema::Schema;
 use crate::redis::commands::{CommandInfo, Role};
 use crate::resp::{Args, Command};
 use crate::sabotage;
-use crate::store::scripts::Names;
+use crate::store::Names;
 
 pub struct KeyLookup {
     pub schema: Arc<Schema>,
@@ -63,7 +63,7 @@ impl KeyLookup {
     }
 
     #[inline]
-    pub(super) fn look_up<'a>(&'a self, name: &'a [u8]) -> Result<Option<Wanted<'a>>, String> {
+    pub(super) fn look_up<'a>(&'a self, name: &'a [u8]) -> Result<Option<KeyRef<'a>>, String> {
         if self.is_internal(name) {
             return Err(self.reserved_error("keys"));
         }
@@ -75,7 +75,7 @@ impl KeyLookup {
             }
             Place::Refused(misfit) => Err(self.schema.router.refuse(misfit)),
             Place::Mapped(route, name) => match &route.map {
-                Ok(map) => Ok(Some(Wanted { map, name })),
+                Ok(map) => Ok(Some(KeyRef { map, name })),
                 Err(fault) => Err(format!("ERR this key's map cannot be used: {fault}")),
             },
         }

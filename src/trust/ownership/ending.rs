@@ -17,8 +17,9 @@ use crate::redis::{Call, RedisError};
 use crate::resp::Frame;
 use crate::sabotage;
 use crate::store::key_scan::NameScan;
-use crate::store::scripts::{MAX_KEYS, new_token, scripts};
+use crate::store::scripts::scripts;
 use crate::store::shards::{Shard, Shards};
+use crate::store::{MAX_KEYS, new_token};
 use crate::trust::fleet::has_older_proxies;
 
 scripts! {
