@@ -22,9 +22,9 @@ use crate::copies::evictor::Evictor;
 use crate::copies::local_reads::{self, Fetch, KeyRef, Read};
 use crate::copies::marks::Marks;
 use crate::failure::Failure;
+use crate::mapping::group::{AtomicGroup, Watch};
 use crate::mapping::map::{Key, Map};
 use crate::mapping::schema::Schema;
-use crate::mapping::unit::{Unit, Watch};
 use crate::resp::Protocol;
 use crate::rows::transaction::Transactions;
 use crate::store::MAX_KEYS;
@@ -122,43 +122,49 @@ impl Engine {
         local_reads::read(&self.backends.trust, &source, keys, groups).await
     }
 
-    /// Runs any unit on rows, and returns its reply.
-    pub async fn execute(&self, schema: Arc<Schema>, unit: Unit, protocol: Protocol) -> Vec<u8> {
-        if unit.needs_transaction() {
-            return self.write(schema, vec![unit], protocol).await;
+    /// Runs any group on rows, and returns its reply.
+    pub async fn execute(
+        &self,
+        schema: Arc<Schema>,
+        group: AtomicGroup,
+        protocol: Protocol,
+    ) -> Vec<u8> {
+        if group.needs_transaction() {
+            return self.write(schema, vec![group], protocol).await;
         }
         let reply =
-            on_copies::run_on_copies(&self.read_through, &self.evictor, &unit, protocol).await;
+            on_copies::run_on_copies(&self.read_through, &self.evictor, &group, protocol).await;
         reply.unwrap_or_else(|failure| failure.encode().into())
     }
 
-    /// Commits or queues the units in order, as their maps say, and returns their replies.
+    /// Commits or queues the groups in order, as their maps say, and returns their replies.
     pub async fn write(
         &self,
         schema: Arc<Schema>,
-        units: Vec<Unit>,
+        groups: Vec<AtomicGroup>,
         protocol: Protocol,
     ) -> Vec<u8> {
-        let is_queued = |unit: &Unit| unit.keys().any(|key| handler(&key.map) == Handler::Queue);
-        if !units.iter().any(is_queued) {
-            return self.write_through.write(schema, units, protocol).await;
+        let is_queued =
+            |group: &AtomicGroup| group.keys().any(|key| handler(&key.map) == Handler::Queue);
+        if !groups.iter().any(is_queued) {
+            return self.write_through.write(schema, groups, protocol).await;
         }
-        let (mut units, mut replies) = (units.into_iter().peekable(), Vec::new());
-        while let Some(first) = units.next() {
+        let (mut groups, mut replies) = (groups.into_iter().peekable(), Vec::new());
+        while let Some(first) = groups.next() {
             if !is_queued(&first) {
                 let mut run = vec![first];
-                run.extend(std::iter::from_fn(|| units.next_if(|unit| !is_queued(unit))));
+                run.extend(std::iter::from_fn(|| groups.next_if(|group| !is_queued(group))));
                 replies.extend(self.write_through.write(schema.clone(), run, protocol).await);
             } else if let Some(refusal) = write_behind::refusal(&first) {
                 replies.extend(refusal.encode());
             } else {
                 let mut keys = first.keys().count();
-                let mut fits = |unit: &Unit| {
-                    keys += unit.keys().count();
-                    is_queued(unit) && keys <= MAX_KEYS && write_behind::refusal(unit).is_none()
+                let mut fits = |group: &AtomicGroup| {
+                    keys += group.keys().count();
+                    is_queued(group) && keys <= MAX_KEYS && write_behind::refusal(group).is_none()
                 };
                 let mut run = vec![first];
-                run.extend(std::iter::from_fn(|| units.next_if(&mut fits)));
+                run.extend(std::iter::from_fn(|| groups.next_if(&mut fits)));
                 replies.extend(self.write_behind.write(run, protocol).await);
             }
         }

@@ -2,8 +2,8 @@
 
 pub mod bind;
 pub mod claim;
-pub mod draft;
 pub mod fit;
+pub mod group;
 mod hiding;
 pub mod key_type;
 pub mod map;
@@ -11,9 +11,9 @@ pub mod ops;
 pub mod pattern;
 mod prefixes;
 pub mod routing;
+pub mod row_set;
+pub mod row_state;
 pub mod schema;
 pub mod shape;
-pub mod slot;
 pub mod stats;
 pub mod table;
-pub mod unit;

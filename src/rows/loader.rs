@@ -13,9 +13,9 @@ use tokio::sync::Semaphore;
 
 use super::standby::Standby;
 use crate::batch::{Batcher, Work};
+use crate::mapping::group::watched_version;
 use crate::mapping::map::{Key, Map};
 use crate::mapping::ops::Value;
-use crate::mapping::unit::watched_version;
 use crate::postgres::sql::{self, Found};
 use crate::postgres::statement::{Param, Statement};
 use crate::postgres::{Database, DbError};

@@ -3,7 +3,7 @@
 mod databases;
 mod live_schema;
 pub mod loader;
-pub mod round;
+pub mod round_trip;
 mod standby;
 pub mod transaction;
 

@@ -9,12 +9,12 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::round::Round;
+use super::round_trip::RoundTrip;
 use crate::copies::evictor::Evictor;
 use crate::copies::intents::Intents;
 use crate::copies::marks::Marks;
 use crate::failure::Failure;
-use crate::mapping::draft::{Draft, NewCopy};
+use crate::mapping::row_set::{NewCopy, RowSet};
 use crate::postgres::statement::{Record, Statement};
 use crate::postgres::{Database, DbError, ErrorKind, Session, sql};
 use crate::trust::unix_millis;
@@ -49,10 +49,10 @@ pub struct Transactions {
 pub struct Transaction<'a> {
     source: &'a Transactions,
     pub session: Session,
-    pub draft: Draft<'a>,
+    pub row_set: RowSet<'a>,
     intents: Intents,
     state: State,
-    /// How many rounds have been sent, beside the first and the COMMIT.
+    /// How many round trips have been sent, beside the first and the COMMIT.
     pub round_trips: usize,
 }
 
@@ -65,7 +65,7 @@ enum State {
 
 /// A transaction that has given its connection back, and still holds its intents.
 pub struct Ended<'a> {
-    pub draft: Draft<'a>,
+    pub row_set: RowSet<'a>,
     /// `None` if the COMMIT is in doubt. The intents then keep old values out until they expire.
     intents: Option<Intents>,
 }
@@ -73,7 +73,7 @@ pub struct Ended<'a> {
 impl Transactions {
     pub async fn start<'a>(
         &'a self,
-        draft: Draft<'a>,
+        row_set: RowSet<'a>,
         deadline: Instant,
     ) -> Result<Transaction<'a>, DbError> {
         let time_allowed = deadline - Instant::now();
@@ -82,7 +82,7 @@ impl Transactions {
         Ok(Transaction {
             source: self,
             session,
-            draft,
+            row_set,
             intents,
             state: State::Closed,
             round_trips: 0,
@@ -92,66 +92,69 @@ impl Transactions {
 
 impl<'a> Transaction<'a> {
     /// A round that starts with BEGIN and these SET LOCAL commands.
-    pub fn first_round(&mut self, settings: &str) -> Round {
-        let mut round = Round::default();
-        round.push(self.source.database.begin("ISOLATION LEVEL READ COMMITTED", settings));
+    pub fn begin(&mut self, settings: &str) -> RoundTrip {
+        let mut round_trip = RoundTrip::default();
+        round_trip.push(self.source.database.begin("ISOLATION LEVEL READ COMMITTED", settings));
         self.state = State::Open;
-        round
+        round_trip
     }
 
-    /// Sends `round`, the token and any blind writes, while Redis takes the intents. The follower
+    /// Sends `round_trip`, the token and any blind writes, while Redis takes the intents. The follower
     /// must meet the token before the rows, and the time must be read after any wait for locks.
-    pub async fn send_with_intents(&mut self, mut round: Round) -> Result<(), TransactionError> {
-        let announces = self.source.is_followed && self.draft.affected().len() > 0;
-        let announcement = round.statements.len();
-        round.push(sql::announce(announces.then_some(&self.intents.token)));
-        round.overwrite(&self.draft);
-        let begin = self.intents.begin(self.draft.affected().cloned().collect());
-        let (begun, results) = tokio::join!(begin, self.session.run(&round.statements));
+    pub async fn send_with_intents(
+        &mut self,
+        mut round_trip: RoundTrip,
+    ) -> Result<(), TransactionError> {
+        let announces = self.source.is_followed && self.row_set.affected().len() > 0;
+        let announcement = round_trip.statements.len();
+        round_trip.push(sql::announce(announces.then_some(&self.intents.token)));
+        round_trip.overwrite(&self.row_set);
+        let begin = self.intents.begin(self.row_set.affected().cloned().collect());
+        let (begun, results) = tokio::join!(begin, self.session.run(&round_trip.statements));
         let results = results?;
         begun.map_err(TransactionError::Redis)?;
         let now = results.get(announcement).and_then(|records| records.first()?.integer(0));
-        self.draft.now_ms = now.unwrap_or_else(unix_millis);
-        Ok(round.absorb(&mut self.draft, &results)?)
+        self.row_set.now_ms = now.unwrap_or_else(unix_millis);
+        Ok(round_trip.apply_results(&mut self.row_set, &results)?)
     }
 
-    pub async fn send(&mut self, round: &Round) -> Result<Vec<Vec<Record>>, DbError> {
+    pub async fn send(&mut self, round_trip: &RoundTrip) -> Result<Vec<Vec<Record>>, DbError> {
         self.round_trips += 1;
-        let results = self.session.run(&round.statements).await?;
-        round.absorb(&mut self.draft, &results).map(|()| results)
+        let results = self.session.run(&round_trip.statements).await?;
+        round_trip.apply_results(&mut self.row_set, &results).map(|()| results)
     }
 
-    /// Sends `round`, and then the changes that Postgres has not seen yet.
-    pub async fn flush(&mut self, mut round: Round) -> Result<(), DbError> {
-        round.write(&self.draft);
-        let result = self.send(&round).await.map(drop);
+    /// Sends `round_trip`, and then the changes that Postgres has not seen yet.
+    pub async fn flush(&mut self, mut round_trip: RoundTrip) -> Result<(), DbError> {
+        round_trip.write(&self.row_set);
+        let result = self.send(&round_trip).await.map(drop);
         if result.is_ok() || crate::sabotage::holds("store-committed") {
-            self.draft.flushed(result.is_ok());
+            self.row_set.flushed(result.is_ok());
         }
         result
     }
 
     /// `on_sending` is called when only the wait for Postgres is left.
     pub async fn commit(&mut self, on_sending: impl FnOnce()) -> Result<(), TransactionError> {
-        if !self.draft.can_commit_unseen() {
-            self.flush(Round::default()).await?;
+        if !self.row_set.can_commit_with_writes() {
+            self.flush(RoundTrip::default()).await?;
         }
-        let affected = self.draft.affected().cloned().collect();
+        let affected = self.row_set.affected().cloned().collect();
         self.intents.begin(affected).await.map_err(TransactionError::Redis)?;
-        let traceless: Vec<_> = self.draft.traceless.iter().collect();
-        self.source.marks.remove(&traceless).await.map_err(TransactionError::Redis)?;
+        let keys_to_unmark: Vec<_> = self.row_set.keys_to_unmark.iter().collect();
+        self.source.marks.remove(&keys_to_unmark).await.map_err(TransactionError::Redis)?;
         let now = Instant::now();
         if now >= self.session.deadline {
             return Err(DbError::timed_out().into());
         }
         self.session.deadline = self.session.deadline.max(now + COMMIT_GRACE);
-        let mut round = Round::default();
-        round.write(&self.draft);
-        round.push(Statement::command("COMMIT"));
+        let mut round_trip = RoundTrip::default();
+        round_trip.write(&self.row_set);
+        round_trip.push(Statement::command("COMMIT"));
         // A failure to prepare must not be taken for a COMMIT in doubt.
-        self.session.prepare(&round.statements).await?;
+        self.session.prepare(&round_trip.statements).await?;
         on_sending();
-        let results = match self.session.run(&round.statements).await {
+        let results = match self.session.run(&round_trip.statements).await {
             Err(error) if error.kind == ErrorKind::Unavailable => {
                 self.state = State::InDoubt;
                 return Err(TransactionError::InDoubt(error));
@@ -160,8 +163,8 @@ impl<'a> Transaction<'a> {
         };
         self.state = State::Closed;
         // It has committed, so a surprise now must not lead to a second attempt.
-        let as_expected = round.absorb(&mut self.draft, &results).is_ok();
-        self.draft.flushed(as_expected);
+        let as_expected = round_trip.apply_results(&mut self.row_set, &results).is_ok();
+        self.row_set.flushed(as_expected);
         Ok(())
     }
 
@@ -174,7 +177,7 @@ impl<'a> Transaction<'a> {
             let _ = self.session.run(&[Statement::command("ROLLBACK")]).await;
         }
         let intents = (self.state != State::InDoubt).then_some(self.intents);
-        Ended { draft: self.draft, intents }
+        Ended { row_set: self.row_set, intents }
     }
 }
 

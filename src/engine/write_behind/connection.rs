@@ -8,36 +8,36 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use super::numbering::Numbering;
+use super::part_ids::PartIds;
 use crate::trust::links::ShardLinks;
 
-pub struct Connection {
+pub struct ConnectionState {
     links: Weak<ShardLinks>,
     pub first_used: Instant,
     /// The highest reading of the queue's clock. `None` until a script has raised the fence.
     seen_clock: Mutex<Option<i64>>,
     /// Each connection has a series, so that the gaps left by lost writes do not pile up in one.
-    pub numbering: Mutex<Numbering>,
+    pub part_ids: Mutex<PartIds>,
 }
 
 #[derive(Default)]
-pub struct CurrentConnection(Mutex<Option<Arc<Connection>>>);
+pub struct CurrentConnection(Mutex<Option<Arc<ConnectionState>>>);
 
 impl CurrentConnection {
-    pub fn of(&self, links: &Arc<ShardLinks>) -> Arc<Connection> {
+    pub fn of(&self, links: &Arc<ShardLinks>) -> Arc<ConnectionState> {
         let mut current = self.0.lock();
         current.take_if(|known| known.links.as_ptr() != Arc::as_ptr(links));
-        current.get_or_insert_with(|| Arc::new(Connection::new(links))).clone()
+        current.get_or_insert_with(|| Arc::new(ConnectionState::new(links))).clone()
     }
 }
 
-impl Connection {
+impl ConnectionState {
     fn new(links: &Arc<ShardLinks>) -> Self {
         Self {
             links: Arc::downgrade(links),
             first_used: Instant::now(),
             seen_clock: Mutex::new(None),
-            numbering: Mutex::new(Numbering::new()),
+            part_ids: Mutex::new(PartIds::new()),
         }
     }
 

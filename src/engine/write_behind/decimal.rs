@@ -18,9 +18,9 @@ pub fn add_difference(current: &Bytes, from: &Bytes, to: &Bytes) -> Option<Bytes
     if current == from {
         return Some(to.clone());
     }
-    let terms = [Decimal::parse(current)?, Decimal::parse(from)?, Decimal::parse(to)?];
-    let places = terms.iter().map(|term| -term.exponent).fold(0, i32::max);
-    let [current, from, to] = terms
+    let context = [Decimal::parse(current)?, Decimal::parse(from)?, Decimal::parse(to)?];
+    let places = context.iter().map(|term| -term.exponent).fold(0, i32::max);
+    let [current, from, to] = context
         .map(|term| term.digits * BigInt::from(10).pow((term.exponent + places).unsigned_abs()));
     Some(spell(current + to - from, places as usize).into())
 }

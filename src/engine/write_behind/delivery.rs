@@ -10,33 +10,33 @@ use bytes::Bytes;
 use metrics::counter;
 use tokio::time::Instant;
 
+use super::entry::{QueueEntry, RowWrite, STAMP, STAMPS};
 use super::landed::{self, Landed};
+use super::monitor::QueueMonitor;
 use super::part::{Part, PartId};
-use super::pending::{Pending, STAMP, STAMPS, Unsent};
 use super::queue::{self, SETTLE, TAKE};
-use super::rejection::Asked;
-use super::survey::Survey;
+use super::rejection::RejectedWrites;
 use crate::failure::Failure;
-use crate::mapping::draft::Draft;
 use crate::mapping::map::{Key, Row};
+use crate::mapping::row_set::RowSet;
+use crate::mapping::row_state::RowStatus;
 use crate::mapping::schema::Schema;
 use crate::mapping::shape::RowChange;
-use crate::mapping::slot::Knowledge;
 use crate::postgres::sql::Locking;
 use crate::postgres::statement::{Param, Statement};
 use crate::postgres::{DbError, ErrorKind};
 use crate::resp::Frame;
-use crate::rows::round::Round;
+use crate::rows::round_trip::RoundTrip;
 use crate::rows::transaction::{Transaction, TransactionError, Transactions};
 use crate::sabotage;
 use crate::store::{Names, new_token};
 
 /// The first key of the drainers' advisory lock.
 const LOCK_SPACE: i32 = 0x544c_7762;
-/// Locked rows are skipped, but a lock in an index or a foreign key can only be waited for.
+/// LockedByOther rows are skipped, but a lock in an index or a foreign key can only be waited for.
 const LOCK_TIMEOUT: &str = "SET LOCAL lock_timeout = 20";
 
-pub enum Setback {
+pub enum DeliveryError {
     /// Another proxy is draining.
     Busy,
     Redis(Failure),
@@ -56,22 +56,24 @@ pub struct Delivered {
     pub unfinished: Vec<Key>,
 }
 
-struct Taken<'a> {
+struct TakenEntry<'a> {
     key: &'a Key,
-    slot: usize,
+    index: usize,
     stamps: Bytes,
-    pending: Pending,
+    pending: QueueEntry,
     /// The row as it was locked.
     before: Option<Row>,
     /// The parts to deliver that have not landed before.
     new_parts: Vec<Part>,
 }
 
-impl Taken<'_> {
-    fn unsent(&self) -> Result<Unsent, String> {
+impl TakenEntry<'_> {
+    fn unsent(&self) -> Result<RowWrite, String> {
         match &self.pending {
-            Pending::Format1(entry) => Ok(entry.unsent()),
-            Pending::Format2(_) => Unsent::of_parts(self.key, &self.new_parts, self.before.clone()),
+            QueueEntry::Format1(entry) => Ok(entry.unsent()),
+            QueueEntry::Format2(_) => {
+                RowWrite::of_parts(self.key, &self.new_parts, self.before.clone())
+            }
         }
     }
 
@@ -81,22 +83,22 @@ impl Taken<'_> {
     }
 
     fn rejection_record(&self, error: &DbError) -> String {
-        let asked = match &self.pending {
-            Pending::Format1(entry) => Asked::of_values(entry.unsent()),
-            Pending::Format2(_) => Asked::of_parts(&self.new_parts),
+        let writes = match &self.pending {
+            QueueEntry::Format1(entry) => RejectedWrites::of_values(entry.unsent()),
+            QueueEntry::Format2(_) => RejectedWrites::of_parts(&self.new_parts),
         };
-        asked.record(self.key, &self.stamps[..STAMP], error)
+        writes.record(self.key, &self.stamps[..STAMP], error)
     }
 }
 
-fn new_part_ids(taken: &[Taken]) -> Vec<PartId> {
+fn new_part_ids(taken: &[TakenEntry]) -> Vec<PartId> {
     taken.iter().flat_map(|taken| &taken.new_parts).filter_map(|part| part.id.clone()).collect()
 }
 
 /// Starts deliveries.
 pub struct Deliveries {
     pub transactions: Arc<Transactions>,
-    pub survey: Arc<Survey>,
+    pub monitor: Arc<QueueMonitor>,
     pub names: Arc<Names>,
     pub max_backlog: usize,
 }
@@ -104,7 +106,7 @@ pub struct Deliveries {
 struct Delivery<'a> {
     source: &'a Deliveries,
     transaction: Transaction<'a>,
-    taken: Vec<Taken<'a>>,
+    taken: Vec<TakenEntry<'a>>,
     /// The queue's clock when the entries were read.
     clock: i64,
     /// How many keys turned out to have no entry.
@@ -118,13 +120,13 @@ impl Deliveries {
         schema: &Schema,
         keys: &[Key],
         may_reject: bool,
-    ) -> Result<Delivered, Setback> {
+    ) -> Result<Delivered, DeliveryError> {
         if keys.is_empty() {
             return Ok(Delivered::default());
         }
         let deadline = Instant::now() + self.transactions.database.timeout;
-        let transaction = self.transactions.start(Draft::new(schema), deadline).await;
-        let transaction = transaction.map_err(Setback::Table)?;
+        let transaction = self.transactions.start(RowSet::new(schema), deadline).await;
+        let transaction = transaction.map_err(DeliveryError::Table)?;
         let mut delivery =
             Delivery { source: self, transaction, taken: Vec::new(), clock: 0, gone: 0 };
         let committed = delivery.commit(keys).await;
@@ -133,75 +135,83 @@ impl Deliveries {
 }
 
 impl<'a> Delivery<'a> {
-    async fn commit(&mut self, keys: &'a [Key]) -> Result<(), Setback> {
-        let slots: Vec<_> =
-            keys.iter().map(|key| self.transaction.draft.expect_change(key)).collect();
+    async fn commit(&mut self, keys: &'a [Key]) -> Result<(), DeliveryError> {
+        let indexes: Vec<_> =
+            keys.iter().map(|key| self.transaction.row_set.register_key(key)).collect();
         // The intents come before the entries are read, so that any later write takes away the
         // right to store.
         self.lock().await?;
-        self.take(keys, &slots).await.map_err(Setback::Redis)?;
+        self.take(keys, &indexes).await.map_err(DeliveryError::Redis)?;
         self.leave_out_landed_parts().await?;
         for taken in &self.taken {
-            let Unsent { deletes, cells } =
-                taken.unsent().map_err(|cause| Setback::Rows(DbError::rejected(cause)))?;
-            let (slot, exists) = (taken.slot, taken.before.is_some());
+            let RowWrite { deletes, cells } =
+                taken.unsent().map_err(|cause| DeliveryError::Rows(DbError::rejected(cause)))?;
+            let (index, exists) = (taken.index, taken.before.is_some());
             match cells {
                 Some(cells) if cells.is_empty() && exists && !deletes => {}
-                Some(cells) => {
-                    self.transaction.draft.change(slot, RowChange::Assign(cells), exists && deletes)
-                }
+                Some(cells) => self.transaction.row_set.change(
+                    index,
+                    RowChange::Assign(cells),
+                    exists && deletes,
+                ),
                 None if deletes && exists => {
-                    self.transaction.draft.change(slot, RowChange::Delete, false)
+                    self.transaction.row_set.change(index, RowChange::Delete, false)
                 }
                 None => {}
             }
         }
-        let (mut round, ids) = (Round::default(), new_part_ids(&self.taken));
+        let (mut round_trip, ids) = (RoundTrip::default(), new_part_ids(&self.taken));
         if !ids.is_empty() {
-            round.push(landed::record(&ids, &self.source.names));
+            round_trip.push(landed::record(&ids, &self.source.names));
         }
-        self.transaction.flush(round).await.map_err(|error| self.blame(error))?;
+        self.transaction.flush(round_trip).await.map_err(|error| self.classify(error))?;
         self.transaction.commit(|| {}).await.map_err(|error| match error {
-            TransactionError::Redis(failure) => Setback::Redis(failure),
-            TransactionError::Postgres(error) => self.blame(error),
-            TransactionError::InDoubt(error) => Setback::Table(error),
+            TransactionError::Redis(failure) => DeliveryError::Redis(failure),
+            TransactionError::Postgres(error) => self.classify(error),
+            TransactionError::InDoubt(error) => DeliveryError::Table(error),
         })
     }
 
-    async fn lock(&mut self) -> Result<(), Setback> {
+    async fn lock(&mut self) -> Result<(), DeliveryError> {
         // Postgres must give up first: only its verdict lets a slow row be told from a dead server.
-        let patience = (self.source.transactions.database.timeout / 2).as_millis().max(1);
-        let limits = format!("{LOCK_TIMEOUT}; SET LOCAL statement_timeout = {patience}");
-        let mut round = self.transaction.first_round(&limits);
-        round.push(Statement::new(
+        let timeout = (self.source.transactions.database.timeout / 2).as_millis().max(1);
+        let limits = format!("{LOCK_TIMEOUT}; SET LOCAL statement_timeout = {timeout}");
+        let mut round_trip = self.transaction.begin(&limits);
+        round_trip.push(Statement::new(
             format!("SELECT pg_try_advisory_xact_lock({LOCK_SPACE}, hashtext($1[1]))"),
             vec![Param::one(&self.source.names.channel)],
         ));
-        let results = self.transaction.send(&round).await.map_err(Setback::Table)?;
+        let results = self.transaction.send(&round_trip).await.map_err(DeliveryError::Table)?;
         if !results[1].first().is_some_and(|record| record.is_true(0))
             && sabotage::holds("behind-lock")
         {
-            return Err(Setback::Busy);
+            return Err(DeliveryError::Busy);
         }
-        let mut round = Round::default();
-        round.read(&self.transaction.draft, 0..self.transaction.draft.slots.len(), Locking::Skip);
-        self.transaction.send_with_intents(round).await.map_err(|error| match error {
-            TransactionError::Redis(failure) => Setback::Redis(failure),
+        let mut round_trip = RoundTrip::default();
+        round_trip.read(
+            &self.transaction.row_set,
+            0..self.transaction.row_set.states.len(),
+            Locking::Skip,
+        );
+        self.transaction.send_with_intents(round_trip).await.map_err(|error| match error {
+            TransactionError::Redis(failure) => DeliveryError::Redis(failure),
             TransactionError::Postgres(error) | TransactionError::InDoubt(error) => {
-                Setback::Table(error)
+                DeliveryError::Table(error)
             }
         })
     }
 
     /// Leaves out rows that another transaction has locked, and entries of a different map.
-    async fn take(&mut self, keys: &'a [Key], slots: &[usize]) -> Result<(), Failure> {
-        let mut free: Vec<_> = keys.iter().zip(slots.iter().copied()).collect();
-        free.retain(|&(_, slot)| self.transaction.draft.slots[slot].knowledge != Knowledge::Locked);
+    async fn take(&mut self, keys: &'a [Key], indexes: &[usize]) -> Result<(), Failure> {
+        let mut free: Vec<_> = keys.iter().zip(indexes.iter().copied()).collect();
+        free.retain(|&(_, index)| {
+            self.transaction.row_set.states[index].status != RowStatus::LockedByOther
+        });
         if free.is_empty() {
             return Ok(());
         }
-        let links = self.source.survey.trust.links()?;
-        let connection = self.source.survey.connection.of(&links);
+        let links = self.source.monitor.trust.links()?;
+        let connection = self.source.monitor.connection.of(&links);
         let mut call = queue::call(&links.home().names, &TAKE);
         call.arg(connection.seen_clock()).arg(new_token());
         free.iter().fold(&mut call, |call, (key, _)| call.key(&key.name));
@@ -209,15 +219,15 @@ impl<'a> Delivery<'a> {
         let [Frame::Integer(clock), entries] = reply.items() else { return Ok(()) };
         self.clock = *clock;
         connection.note_checked_clock(*clock);
-        for ((key, slot), entry) in free.into_iter().zip(entries.items()) {
+        for ((key, index), entry) in free.into_iter().zip(entries.items()) {
             match entry.bytes() {
                 None => self.gone += 1,
                 Some(entry) => {
-                    self.taken.extend(Pending::decode(key, entry).map(|pending| Taken {
+                    self.taken.extend(QueueEntry::decode(key, entry).map(|pending| TakenEntry {
                         key,
-                        slot,
+                        index,
                         stamps: entry.slice(..STAMPS),
-                        before: self.transaction.draft.slots[slot].row.clone(),
+                        before: self.transaction.row_set.states[index].row.clone(),
                         new_parts: pending.split_for_delivery().0.to_vec(),
                         pending,
                     }))
@@ -228,11 +238,11 @@ impl<'a> Delivery<'a> {
     }
 
     /// A drainer may have died after its commit, or Redis may have gone back in time.
-    async fn leave_out_landed_parts(&mut self) -> Result<(), Setback> {
+    async fn leave_out_landed_parts(&mut self) -> Result<(), DeliveryError> {
         let landed = Landed::among(&new_part_ids(&self.taken), &mut self.transaction.session).await;
         let landed = landed.map_err(|error| match error.suggests_ddl() {
-            true => Setback::NoLandedTable,
-            false => Setback::Table(error),
+            true => DeliveryError::NoLandedTable,
+            false => DeliveryError::Table(error),
         })?;
         for taken in self.taken.iter_mut().filter(|_| sabotage::holds("behind-landed")) {
             taken.new_parts.retain(|part| !part.id.as_ref().is_some_and(|id| landed.contains(id)));
@@ -241,58 +251,60 @@ impl<'a> Delivery<'a> {
     }
 
     /// A full disk or a missing privilege is no reason to give a write up.
-    fn blame(&self, error: DbError) -> Setback {
+    fn classify(&self, error: DbError) -> DeliveryError {
         let has_policies = self.taken.iter().any(|t| t.key.map.lookup.relation.table.row_security);
         match error.kind {
-            ErrorKind::Conflict => Setback::Rows(error),
-            ErrorKind::Rejected if error.is_about_the_row(has_policies) => Setback::Rows(error),
-            _ => Setback::Table(error),
+            ErrorKind::Conflict => DeliveryError::Rows(error),
+            ErrorKind::Rejected if error.is_about_the_row(has_policies) => {
+                DeliveryError::Rows(error)
+            }
+            _ => DeliveryError::Table(error),
         }
     }
 
     async fn conclude(
         self,
-        committed: Result<(), Setback>,
+        committed: Result<(), DeliveryError>,
         may_reject: bool,
-    ) -> Result<Delivered, Setback> {
+    ) -> Result<Delivered, DeliveryError> {
         let Self { source, transaction, taken, clock, gone } = self;
         let error = match &committed {
-            Err(Setback::Table(error) | Setback::Rows(error)) => Some(error),
+            Err(DeliveryError::Table(error) | DeliveryError::Rows(error)) => Some(error),
             _ => None,
         };
         let ended = transaction.end(error).await;
-        let draft = &ended.draft;
+        let row_set = &ended.row_set;
         let rejection = match committed {
             Ok(()) => None,
-            Err(Setback::Rows(error))
+            Err(DeliveryError::Rows(error))
                 if may_reject && (error.kind == ErrorKind::Rejected || error.is_lost_insert()) =>
             {
                 Some(error)
             }
-            Err(setback) => {
+            Err(error) => {
                 ended.finish(&[]).await;
-                return Err(setback);
+                return Err(error);
             }
         };
-        let settled = settle(source, draft, &taken, clock, rejection.as_ref()).await;
-        let mut copies = if rejection.is_none() { draft.copies() } else { Vec::new() };
+        let settled = settle(source, row_set, &taken, clock, rejection.as_ref()).await;
+        let mut copies = if rejection.is_none() { row_set.copies() } else { Vec::new() };
         // The row says nothing of a key whose entry stayed in the queue.
         let delivered: foldhash::HashSet<_> = taken
             .iter()
             .filter(|taken| taken.left_at().is_none())
             .map(|taken| &taken.key.name)
             .collect();
-        for (key, copy) in draft.affected().zip(&mut copies) {
+        for (key, copy) in row_set.affected().zip(&mut copies) {
             copy.take_if(|_| key.map.queues_writes() && !delivered.contains(&key.name));
         }
         ended.finish(&copies).await;
-        settled.map_err(Setback::Redis)?;
+        settled.map_err(DeliveryError::Redis)?;
         // So that Redis cannot bring the rejected parts back, to land over newer values.
         let ids = new_part_ids(if rejection.is_some() { &taken } else { &[] });
         if !ids.is_empty() {
             landed::record_alone(&source.transactions.database, &ids, &source.names)
                 .await
-                .map_err(Setback::Table)?;
+                .map_err(DeliveryError::Table)?;
         }
         let unfinished = taken.iter().filter(|taken| taken.left_at().is_some());
         let unfinished = unfinished.map(|taken| taken.key.clone()).collect();
@@ -302,18 +314,18 @@ impl<'a> Delivery<'a> {
 
 async fn settle(
     source: &Deliveries,
-    draft: &Draft<'_>,
-    taken: &[Taken<'_>],
+    row_set: &RowSet<'_>,
+    taken: &[TakenEntry<'_>],
     clock: i64,
     rejection: Option<&DbError>,
 ) -> Result<(), Failure> {
     let Some(first) = taken.first() else { return Ok(()) };
-    let links = source.survey.trust.links()?;
+    let links = source.monitor.trust.links()?;
     let record = rejection.map(|error| first.rejection_record(error)).unwrap_or_default();
     let mut call = queue::call(&links.home().names, &SETTLE);
     call.number(clock).arg(new_token()).arg(record).number(source.max_backlog);
-    for taken @ Taken { key, slot, stamps, pending, before, .. } in taken {
-        let row = if rejection.is_some() { before } else { &draft.slots[*slot].row };
+    for taken @ TakenEntry { key, index, stamps, pending, before, .. } in taken {
+        let row = if rejection.is_some() { before } else { &row_set.states[*index].row };
         let receipt = pending.receipt(&key.map, row.as_ref(), rejection.is_some());
         let left_at = taken.left_at().map(|place| place.to_string()).unwrap_or_default();
         call.key(&key.name).arg(stamps).arg(receipt).arg(left_at);

@@ -6,10 +6,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use metrics::{counter, gauge};
 
-use super::delivery::{Delivered, Deliveries, Setback};
+use super::delivery::{Delivered, Deliveries, DeliveryError};
 use super::landed;
+use super::monitor::QueueMonitor;
 use super::queue::{self, Backlog, PAGE, PROXY_NAME};
-use super::survey::Survey;
 use crate::backends::Backends;
 use crate::failure::Failure;
 use crate::mapping::map::Key;
@@ -32,10 +32,10 @@ pub struct Drainer {
     /// It shrinks after a failure, in case the values are too large to send in time.
     page_size: usize,
     /// What was last logged, so that an outage is not logged at each attempt.
-    complaint: Option<String>,
+    last_warning: Option<String>,
 }
 
-struct Group {
+struct Chunk {
     keys: Vec<Key>,
     /// A write is rejected only at a second try, after the rest: it may have needed one of those.
     last_try: bool,
@@ -43,7 +43,7 @@ struct Group {
     depends_on_others: bool,
 }
 
-impl Group {
+impl Chunk {
     fn new(keys: Vec<Key>) -> Self {
         Self { keys, last_try: false, depends_on_others: false }
     }
@@ -53,15 +53,15 @@ impl Drainer {
     pub fn new(
         backends: &Backends,
         transactions: &Arc<Transactions>,
-        survey: &Arc<Survey>,
+        monitor: &Arc<QueueMonitor>,
     ) -> Self {
         let deliveries = Deliveries {
             transactions: transactions.clone(),
-            survey: survey.clone(),
+            monitor: monitor.clone(),
             names: backends.names.clone(),
             max_backlog: backends.config.get().limits.max_backlog,
         };
-        Self { deliveries, backends: backends.clone(), page_size: MAX_PAGE, complaint: None }
+        Self { deliveries, backends: backends.clone(), page_size: MAX_PAGE, last_warning: None }
     }
 
     pub async fn run(mut self) {
@@ -69,14 +69,14 @@ impl Drainer {
         loop {
             let asked = tokio::time::timeout(
                 SURVEY_INTERVAL,
-                self.deliveries.survey.drain_wanted.notified(),
+                self.deliveries.monitor.drain_wanted.notified(),
             );
             let hurry = asked.await.is_ok();
             if self.backends.config.get().queues_writes()
                 && self.backends.trust.links().is_ok()
                 && let Err(failure) = self.drain_if_due(hurry).await
             {
-                self.complain(&failure.to_string());
+                self.warn_once(&failure.to_string());
                 self.page_size = self.page_size.div_ceil(2);
                 tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
             }
@@ -84,10 +84,10 @@ impl Drainer {
     }
 
     async fn drain_if_due(&mut self, hurry: bool) -> Result<(), Failure> {
-        let backlog = self.deliveries.survey.take().await?;
+        let backlog = self.deliveries.monitor.refresh().await?;
         report(&backlog);
         if backlog.oldest.is_none() {
-            self.complaint = None;
+            self.last_warning = None;
         } else if hurry || backlog.age >= LINGER {
             let drained = self.drain_up_to(backlog.clock + 1).await;
             if drained.is_err() {
@@ -109,7 +109,7 @@ impl Drainer {
             let schema = self.backends.schema.current();
             let keys: Vec<_> = names.iter().filter_map(|name| schema.queued_key(name)).collect();
             if keys.len() < names.len() {
-                self.complain("this proxy has no usable write-behind map for some pending keys");
+                self.warn_once("this proxy has no usable write-behind map for some pending keys");
             }
             left_behind += names.len() - self.deliver(&schema, keys, left_behind > 0).await?;
             self.page_size = MAX_PAGE.min(self.page_size * 2);
@@ -133,8 +133,8 @@ impl Drainer {
     ) -> Result<usize, Failure> {
         let (mut settled, mut conflicts) = (0, 0);
         // The next one is last.
-        let mut groups = vec![Group::new(keys)];
-        while let Some(Group { mut keys, last_try, depends_on_others }) = groups.pop() {
+        let mut chunks = vec![Chunk::new(keys)];
+        while let Some(Chunk { mut keys, last_try, depends_on_others }) = chunks.pop() {
             let may_reject = last_try && !(held_up && depends_on_others);
             let (error, in_rows) = match self.deliveries.attempt(schema, &keys, may_reject).await {
                 Ok(Delivered { count, unfinished }) => {
@@ -143,25 +143,27 @@ impl Drainer {
                     // These go before any last try, since that write may need one of them.
                     if !last_try && !unfinished.is_empty() {
                         settled -= unfinished.len();
-                        groups.push(Group::new(unfinished));
+                        chunks.push(Chunk::new(unfinished));
                     }
                     continue;
                 }
-                Err(Setback::Busy) => break,
-                Err(Setback::NoLandedTable) => {
+                Err(DeliveryError::Busy) => break,
+                Err(DeliveryError::NoLandedTable) => {
                     let publication = self.backends.config.get().postgres.publication.clone();
                     let fault =
                         landed::prepare(&self.backends.databases.control, &publication).await?;
                     let fault = fault.unwrap_or_else(|| format!("{} was missing", landed::TABLE));
                     return Err(Failure::new(fault));
                 }
-                Err(Setback::Redis(failure)) => return Err(failure),
-                Err(Setback::Table(error) | Setback::Rows(error)) if error.spoils_connection() => {
+                Err(DeliveryError::Redis(failure)) => return Err(failure),
+                Err(DeliveryError::Table(error) | DeliveryError::Rows(error))
+                    if error.spoils_connection() =>
+                {
                     counter!("throughline_errors_total", "backend" => "postgres").increment(1);
                     return Err(error.into());
                 }
-                Err(Setback::Table(error)) => (error, false),
-                Err(Setback::Rows(error)) => (error, true),
+                Err(DeliveryError::Table(error)) => (error, false),
+                Err(DeliveryError::Rows(error)) => (error, true),
             };
             let conflict = error.kind == ErrorKind::Conflict;
             conflicts += usize::from(conflict);
@@ -172,25 +174,25 @@ impl Drainer {
                 false => keys.extract_if(.., |key| Some(table_of(key)) != first_table).collect(),
             };
             if !later.is_empty() {
-                groups.extend([later, keys].map(Group::new));
+                chunks.extend([later, keys].map(Chunk::new));
             } else if in_rows
                 && (!conflict || error.is_lost_insert() && keys.len() == 1)
                 && !last_try
             {
                 let depends_on_others = error.depends_on_other_rows();
-                groups.insert(0, Group { keys, last_try: true, depends_on_others });
+                chunks.insert(0, Chunk { keys, last_try: true, depends_on_others });
             } else {
                 held_up = true;
-                self.complain(&self.backends.schema.note_failure(error).to_string());
+                self.warn_once(&self.backends.schema.note_failure(error).to_string());
             }
         }
         Ok(settled)
     }
 
-    fn complain(&mut self, cause: &str) {
-        if self.complaint.as_deref() != Some(cause) {
+    fn warn_once(&mut self, cause: &str) {
+        if self.last_warning.as_deref() != Some(cause) {
             tracing::warn!("write-behind is held up: {cause}");
-            self.complaint = Some(cause.to_owned());
+            self.last_warning = Some(cause.to_owned());
         }
     }
 }

@@ -9,20 +9,20 @@ use foldhash::HashMap;
 use indexmap::IndexMap;
 
 use super::columns::empty_row;
-use super::connection::Connection;
+use super::connection::ConnectionState;
+use super::entry::{QueueContext, QueueEntry};
 use super::format_choice::FormatChoice;
-use super::pending::{Pending, Terms};
+use super::monitor::QueueMonitor;
 use super::queue::{self, ENQUEUE, PROXY_NAME};
-use super::sheet::{Line, Sheet, is_blind};
-use super::survey::Survey;
+use super::queued_rows::{QueuedRow, QueuedRows, is_blind};
 use crate::batch::{Batcher, Work};
 use crate::config::Config;
 use crate::copies::marks::Marks;
 use crate::engine::read_through::ReadThrough;
 use crate::failure::Failure;
+use crate::mapping::group::{AtomicGroup, WriteScope};
 use crate::mapping::map::{Key, Row};
 use crate::mapping::ops::Value;
-use crate::mapping::unit::{Reach, Unit};
 use crate::redis::RedisError;
 use crate::resp::{Frame, Protocol};
 use crate::sabotage;
@@ -44,7 +44,7 @@ const FULL: i64 = 2;
 
 /// One client's consecutive writes.
 struct Job {
-    units: Vec<Unit>,
+    groups: Vec<AtomicGroup>,
     protocol: Protocol,
     started: Instant,
     /// The rows of keys that had no entry, each read after its ticket was seen.
@@ -62,15 +62,15 @@ enum Outcome {
 
 /// Sees one client's writes into the queue, in as many batches as that takes.
 pub struct Enqueuer {
-    batches: Batcher<Enqueue>,
+    batches: Batcher<EnqueueBatch>,
     trust: Arc<Trust>,
     rows: Arc<ReadThrough>,
-    patience: Duration,
+    timeout: Duration,
 }
 
-struct Enqueue {
+struct EnqueueBatch {
     trust: Arc<Trust>,
-    survey: Arc<Survey>,
+    monitor: Arc<QueueMonitor>,
     rows: Arc<ReadThrough>,
     marks: Arc<Marks>,
     max_backlog: usize,
@@ -79,31 +79,35 @@ struct Enqueue {
 
 impl Job {
     fn keys(&self) -> impl Iterator<Item = &Key> {
-        self.units.iter().flat_map(Unit::keys)
+        self.groups.iter().flat_map(AtomicGroup::keys)
     }
 }
 
 impl Enqueuer {
     pub fn new(
         config: &Config,
-        survey: &Arc<Survey>,
+        monitor: &Arc<QueueMonitor>,
         rows: &Arc<ReadThrough>,
         marks: &Arc<Marks>,
     ) -> Self {
-        let batches = Batcher::new(Enqueue {
-            trust: survey.trust.clone(),
-            survey: survey.clone(),
+        let batches = Batcher::new(EnqueueBatch {
+            trust: monitor.trust.clone(),
+            monitor: monitor.clone(),
             rows: rows.clone(),
             marks: marks.clone(),
             max_backlog: config.limits.max_backlog,
             format: FormatChoice::default(),
         });
-        let patience = config.redis.timeout + config.postgres.timeout;
-        Self { batches, trust: survey.trust.clone(), rows: rows.clone(), patience }
+        let timeout = config.redis.timeout + config.postgres.timeout;
+        Self { batches, trust: monitor.trust.clone(), rows: rows.clone(), timeout }
     }
 
-    pub async fn enqueue(&self, units: Vec<Unit>, protocol: Protocol) -> Result<Vec<u8>, Failure> {
-        let mut job = Job { units, protocol, started: Instant::now(), rows: HashMap::default() };
+    pub async fn enqueue(
+        &self,
+        groups: Vec<AtomicGroup>,
+        protocol: Protocol,
+    ) -> Result<Vec<u8>, Failure> {
+        let mut job = Job { groups, protocol, started: Instant::now(), rows: HashMap::default() };
         self.trust.links_for(job.keys()).map_err(unwritten)?;
         let (weight, started) = (job.keys().count(), job.started);
         for attempt in 0.. {
@@ -112,14 +116,17 @@ impl Enqueuer {
                 .map_err(|_| Failure::outcome_unknown("shutting down"))?;
             match outcome {
                 Outcome::Replies(replies) => {
-                    let steps = job.units.iter().flat_map(|unit| &unit.steps);
-                    let writes = steps.filter(|step| step.reach() == Reach::Row);
-                    writes.flat_map(|step| &step.keys).for_each(|key| key.map.stats.writes.add(1));
+                    let commands = job.groups.iter().flat_map(|group| &group.commands);
+                    let writes =
+                        commands.filter(|command| command.write_scope() == WriteScope::Row);
+                    writes
+                        .flat_map(|command| &command.keys)
+                        .for_each(|key| key.map.stats.writes.add(1));
                     self.trust.outlast_read_leases(Instant::now()).await;
                     return Ok(replies);
                 }
                 Outcome::Failed(failure) => return Err(failure),
-                _ if started.elapsed() > self.patience => break,
+                _ if started.elapsed() > self.timeout => break,
                 Outcome::NeedsRows(wanted) => self.read_rows(wanted, &mut job).await,
                 Outcome::Overtaken if attempt < EAGER_ATTEMPTS => {}
                 Outcome::Overtaken => tokio::time::sleep(RETRY_PAUSE).await,
@@ -169,7 +176,7 @@ fn unwritten(failure: Failure) -> Failure {
     failure.and_nothing_written()
 }
 
-impl Work for Enqueue {
+impl Work for EnqueueBatch {
     type Job = Job;
     type Output = (Job, Outcome);
 
@@ -185,43 +192,48 @@ impl Work for Enqueue {
     }
 }
 
-impl Enqueue {
+impl EnqueueBatch {
     async fn attempt(&self, jobs: &[Job]) -> Result<Vec<Outcome>, Failure> {
-        if let Some(hazard) = &self.survey.latest().hazard {
+        if let Some(hazard) = &self.monitor.latest().hazard {
             return Err(Failure::new(hazard));
         }
         let links = self.trust.links()?;
         let mut keys = IndexMap::<_, _, foldhash::fast::RandomState>::default();
-        let mut place_of = |key| {
+        let mut index_of = |key| {
             let key: &Key = key;
             keys.insert_full(&key.name, key).0
         };
-        let places: Vec<Vec<_>> =
-            jobs.iter().map(|job| job.keys().map(&mut place_of).collect()).collect();
-        let connection = self.survey.connection.of(&links);
-        let mut sheet = self.read(&links, &connection, keys.into_values().collect()).await?;
-        self.reload_other_modes(&mut sheet, jobs).await;
+        let indexes: Vec<Vec<_>> =
+            jobs.iter().map(|job| job.keys().map(&mut index_of).collect()).collect();
+        let connection = self.monitor.connection.of(&links);
+        let mut queued_rows = self.read(&links, &connection, keys.into_values().collect()).await?;
+        self.reload_other_modes(&mut queued_rows, jobs).await;
         // A write that comes after these are read takes the ticket or changes the stamp.
-        let marked = jobs.iter().flat_map(|job| &job.units).flat_map(Unit::marked_keys).collect();
+        let marked =
+            jobs.iter().flat_map(|job| &job.groups).flat_map(AtomicGroup::marked_keys).collect();
         let marks = self.marks.read(marked).await?;
-        sheet.lines.iter_mut().for_each(|line| line.mark = marks.get(&line.key.name).copied());
+        queued_rows
+            .rows
+            .iter_mut()
+            .for_each(|queued| queued.mark = marks.get(&queued.key.name).copied());
         let mut outcomes: Vec<_> = jobs
             .iter()
-            .zip(&places)
-            .map(|(job, places)| run_job(&mut sheet, job, places))
+            .zip(&indexes)
+            .map(|(job, indexes)| run_job(&mut queued_rows, job, indexes))
             .collect();
 
-        let mut ran: Vec<_> = outcomes.iter_mut().zip(&places).collect();
+        let mut ran: Vec<_> = outcomes.iter_mut().zip(&indexes).collect();
         ran.retain(|(outcome, _)| matches!(outcome, Outcome::Replies(_)));
-        let mut used: Vec<_> = ran.iter().flat_map(|(_, places)| places.iter().copied()).collect();
+        let mut used: Vec<_> =
+            ran.iter().flat_map(|(_, indexes)| indexes.iter().copied()).collect();
         used.sort_unstable();
         used.dedup();
         if used.is_empty() {
             return Ok(outcomes);
         }
-        let verdicts = self.store(&links, &connection, &sheet, &used).await;
-        for (outcome, places) in ran {
-            let nth = places.first().and_then(|place| used.binary_search(place).ok()).unwrap_or(0);
+        let verdicts = self.store(&links, &connection, &queued_rows, &used).await;
+        for (outcome, indexes) in ran {
+            let nth = indexes.first().and_then(|index| used.binary_search(index).ok()).unwrap_or(0);
             *outcome = match verdicts.as_ref().map(|all| all.items().get(nth)?.integer()) {
                 Ok(Some(QUEUED)) => continue,
                 Ok(Some(FULL)) => Outcome::Failed(unwritten(Failure::new(
@@ -243,9 +255,9 @@ impl Enqueue {
     async fn read<'a>(
         &self,
         links: &Arc<ShardLinks>,
-        connection: &Connection,
+        connection: &ConnectionState,
         keys: Vec<&'a Key>,
-    ) -> Result<Sheet<'a>, Failure> {
+    ) -> Result<QueuedRows<'a>, Failure> {
         let epoch = self.trust.epoch(Instant::now()).filter(|e| Arc::ptr_eq(&e.links, links));
         let shape = |Key { map, .. }: &Key| match &epoch {
             Some(epoch) if epoch.trusts(map) && map.expires_at.is_none() => {
@@ -266,18 +278,19 @@ impl Enqueue {
             self.format.choose(links.home(), connection),
         )?;
         connection.note_checked_clock(peeked.clock);
-        let terms = Terms { format, clock: peeked.clock, fence: peeked.fence };
-        let mut sheet = Sheet::new(keys.into_iter(), &peeked.found, peeked.now_ms, terms);
-        for (line, copy) in sheet.lines.iter_mut().zip(&peeked.copies) {
+        let context = QueueContext { format, clock: peeked.clock, fence: peeked.fence };
+        let mut queued_rows =
+            QueuedRows::new(keys.into_iter(), &peeked.found, peeked.now_ms, context);
+        for (queued, copy) in queued_rows.rows.iter_mut().zip(&peeked.copies) {
             // Redis gives a hash with no copy as an empty one.
             if *copy != Frame::Array(Vec::new())
-                && let Some(value) = decode_copy(line.key, copy)
-                && let Ok(row) = row_of(line.key, Some(&value), None)
+                && let Some(value) = decode_copy(queued.key, copy)
+                && let Ok(row) = row_of(queued.key, Some(&value), None)
             {
-                line.state = Some(Ok(Pending::of(row)));
+                queued.state = Some(Ok(QueueEntry::of(row)));
             }
         }
-        Ok(sheet)
+        Ok(queued_rows)
     }
 
     /// A MULTI may read keys of other modes. Tickets say nothing of writes to those, so a row that
@@ -286,81 +299,84 @@ impl Enqueue {
     ///
     /// This holds up the batch, so it is done only for a key with no copy that Postgres has just
     /// answered for.
-    async fn reload_other_modes(&self, sheet: &mut Sheet<'_>, jobs: &[Job]) {
-        let mut lines: Vec<_> =
-            sheet.lines.iter_mut().filter(|line| !line.key.map.queues_writes()).collect();
+    async fn reload_other_modes(&self, queued_rows: &mut QueuedRows<'_>, jobs: &[Job]) {
+        let mut rows: Vec<_> =
+            queued_rows.rows.iter_mut().filter(|queued| !queued.key.map.queues_writes()).collect();
         let was_read =
             |job: &Job, key: &Key| job.rows.get(&key.name).is_some_and(|row| row.1.is_ok());
-        let is_doubtful = |line: &&mut Line| {
-            line.state.is_none() && jobs.iter().any(|job| was_read(job, line.key))
+        let is_doubtful = |queued: &&mut QueuedRow| {
+            queued.state.is_none() && jobs.iter().any(|job| was_read(job, queued.key))
         };
-        if !lines.iter().any(is_doubtful) || !sabotage::holds("behind-reload") {
+        if !rows.iter().any(is_doubtful) || !sabotage::holds("behind-reload") {
             return;
         }
-        let keys = lines.iter().map(|line| line.key.clone()).collect();
+        let keys = rows.iter().map(|queued| queued.key.clone()).collect();
         let loaded = self.rows.load_committed(keys).await;
-        for (nth, line) in lines.iter_mut().enumerate() {
+        for (nth, queued) in rows.iter_mut().enumerate() {
             let loaded = loaded.as_ref().map(|rows| &rows[nth]).map_err(Failure::clone);
-            let row = loaded.and_then(|row| row_of(line.key, row.value.as_ref(), row.row_expiry));
-            line.state = Some(row.map(Pending::of).map_err(|failure| unwritten(failure).line()));
+            let row = loaded.and_then(|row| row_of(queued.key, row.value.as_ref(), row.row_expiry));
+            queued.state =
+                Some(row.map(QueueEntry::of).map_err(|failure| unwritten(failure).line()));
         }
     }
 
     async fn store(
         &self,
         links: &ShardLinks,
-        connection: &Connection,
-        sheet: &Sheet<'_>,
-        places: &[usize],
+        connection: &ConnectionState,
+        queued_rows: &QueuedRows<'_>,
+        indexes: &[usize],
     ) -> Result<Frame, RedisError> {
         let (mut call, stamp) = (queue::call(&links.home().names, &ENQUEUE), new_token());
         call.arg(&*PROXY_NAME).number(self.max_backlog);
         // Each new part's id, and the position of its key in the call.
         let mut issued = Vec::new();
-        for (nth, &place) in places.iter().enumerate() {
-            let line = &sheet.lines[place];
+        for (nth, &index) in indexes.iter().enumerate() {
+            let queued = &queued_rows.rows[index];
             let new_id = || {
-                let id = connection.numbering.lock().take();
+                let id = connection.part_ids.lock().take();
                 issued.push((id.clone(), nth));
                 id
             };
-            call.key(&line.key.name).number(sheet.group_of(place)).arg(&line.seen);
-            match line.pending().filter(|_| line.written) {
-                Some(pending) => call.arg(pending.encode(&line.key.map, stamp.as_bytes(), new_id)),
-                None => call.arg(if line.evicted { "-" } else { "" }),
+            call.key(&queued.key.name).number(queued_rows.bundle_of(index)).arg(&queued.stamp);
+            match queued.pending().filter(|_| queued.written) {
+                Some(pending) => {
+                    call.arg(pending.encode(&queued.key.map, stamp.as_bytes(), new_id))
+                }
+                None => call.arg(if queued.evicted { "-" } else { "" }),
             };
         }
         let verdicts = links.home().run(&call).await?;
         for (id, nth) in issued {
             if verdicts.items().get(nth).and_then(Frame::integer).is_some_and(|v| v != QUEUED) {
-                connection.numbering.lock().give_back(&id);
+                connection.part_ids.lock().give_back(&id);
             }
         }
         Ok(verdicts)
     }
 }
 
-/// `places` has the line of each of the job's keys.
-fn run_job(sheet: &mut Sheet, job: &Job, places: &[usize]) -> Outcome {
-    if places.iter().any(|&place| sheet.shuts_out_older_proxy(place))
+/// `indexes` has the row of each of the job's keys.
+fn run_job(queued_rows: &mut QueuedRows, job: &Job, indexes: &[usize]) -> Outcome {
+    if indexes.iter().any(|&index| queued_rows.shuts_out_older_proxy(index))
         && job.started.elapsed() < WAIT_FOR_FORMAT_1
     {
         return Outcome::Overtaken;
     }
     let mut wanted = IndexMap::new();
-    for (unit, places) in by_unit(job, places) {
-        let needs_rows = !unit.watched.is_empty() || !unit.steps.iter().all(is_blind);
-        for &place in places.iter().filter(|_| needs_rows) {
-            let line = &mut sheet.lines[place];
-            match job.rows.get(&line.key.name) {
-                _ if line.state.is_some() => {}
-                Some((ticket, Ok(row))) if *ticket == line.seen => {
-                    line.state = Some(Ok(Pending::of(row.clone())));
+    for (group, indexes) in by_group(job, indexes) {
+        let needs_rows = !group.watched.is_empty() || !group.commands.iter().all(is_blind);
+        for &index in indexes.iter().filter(|_| needs_rows) {
+            let queued = &mut queued_rows.rows[index];
+            match job.rows.get(&queued.key.name) {
+                _ if queued.state.is_some() => {}
+                Some((ticket, Ok(row))) if *ticket == queued.stamp => {
+                    queued.state = Some(Ok(QueueEntry::of(row.clone())));
                 }
                 Some((_, Err(failure))) => {
-                    line.state = Some(Err(unwritten(failure.clone()).line()))
+                    queued.state = Some(Err(unwritten(failure.clone()).line()))
                 }
-                _ => _ = wanted.insert(place, (line.key.clone(), line.seen.clone())),
+                _ => _ = wanted.insert(index, (queued.key.clone(), queued.stamp.clone())),
             }
         }
     }
@@ -368,17 +384,17 @@ fn run_job(sheet: &mut Sheet, job: &Job, places: &[usize]) -> Outcome {
         return Outcome::NeedsRows(wanted.into_values().collect());
     }
     let mut replies = Vec::new();
-    sheet.tie(places);
-    by_unit(job, places)
-        .for_each(|(unit, places)| sheet.run(unit, places, &mut replies, job.protocol));
+    queued_rows.bundle(indexes);
+    by_group(job, indexes)
+        .for_each(|(group, indexes)| queued_rows.run(group, indexes, &mut replies, job.protocol));
     Outcome::Replies(replies)
 }
 
-fn by_unit<'a>(
+fn by_group<'a>(
     job: &'a Job,
-    mut places: &'a [usize],
-) -> impl Iterator<Item = (&'a Unit, &'a [usize])> {
-    job.units
+    mut indexes: &'a [usize],
+) -> impl Iterator<Item = (&'a AtomicGroup, &'a [usize])> {
+    job.groups
         .iter()
-        .map(move |unit| (unit, places.split_off(..unit.keys().count()).unwrap_or_default()))
+        .map(move |group| (group, indexes.split_off(..group.keys().count()).unwrap_or_default()))
 }

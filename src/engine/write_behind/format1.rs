@@ -7,7 +7,7 @@
 use bytes::Bytes;
 
 use super::columns::{empty_row, field_named, new_row, stored_fields, write_name};
-use super::pending::{STAMP, STAMPS, Unsent};
+use super::entry::{RowWrite, STAMP, STAMPS};
 use crate::mapping::map::{Key, Map, Row};
 use crate::mapping::shape::{Assignments, RowChange};
 use crate::resp::{Frame, Protocol, ReplyScanner, Writer};
@@ -79,8 +79,8 @@ impl Entry {
         }
     }
 
-    pub fn unsent(&self) -> Unsent {
-        Unsent { deletes: self.deleted_by > 0, cells: self.assignments() }
+    pub fn unsent(&self) -> RowWrite {
+        RowWrite { deletes: self.deleted_by > 0, cells: self.assignments() }
     }
 
     /// The cells that Postgres lacks, or `None` if no row is to be written.

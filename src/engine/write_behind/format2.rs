@@ -6,8 +6,8 @@
 use bytes::Bytes;
 
 use super::columns::{empty_row, field_named, new_row, stored_fields, write_name};
+use super::entry::{QueueContext, RowWrite, STAMP, STAMPS};
 use super::part::{Cell, Part, PartId};
-use super::pending::{STAMP, STAMPS, Terms, Unsent};
 use crate::mapping::map::{Key, Map, Row};
 use crate::mapping::shape::RowChange;
 use crate::resp::{Frame, Protocol, ReplyScanner, Writer};
@@ -19,7 +19,7 @@ const MAX_PARTS: usize = 256;
 /// The state of the last part. It follows the stamps, where take.lua and settle.lua change it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
-enum Last {
+enum LastPart {
     /// Writes may join it.
     Open = b'o',
     /// A drainer has taken it.
@@ -33,7 +33,7 @@ enum Last {
 pub struct Entry {
     /// `None` for a key that is not in the queue yet.
     first_stamp: Option<Bytes>,
-    last: Last,
+    last: LastPart,
     /// Less any cells that the parts replace.
     base: Option<Row>,
     parts: Vec<Part>,
@@ -45,24 +45,37 @@ pub struct Entry {
 
 impl Entry {
     /// Takes over from an entry of format 1, or from a row with nothing to send.
-    pub fn new(row: Option<Row>, unsent: Unsent, terms: &Terms) -> Self {
+    pub fn new(row: Option<Row>, unsent: RowWrite, context: &QueueContext) -> Self {
         let mut parts = Vec::new();
         if unsent.deletes || unsent.cells.is_some() {
             let creates = unsent.cells.is_some();
             let cells = unsent.cells.into_iter().flatten();
             let cells = cells.map(|(field, value)| (field, Cell::Set(value))).collect();
-            let (opened_at, deletes) = (terms.clock + 1, unsent.deletes);
+            let (opened_at, deletes) = (context.clock + 1, unsent.deletes);
             parts.push(Part { id: None, opened_at, deletes, creates, cells });
         }
-        Self { first_stamp: None, last: Last::Open, base: row.clone(), parts, row, partial: false }
+        Self {
+            first_stamp: None,
+            last: LastPart::Open,
+            base: row.clone(),
+            parts,
+            row,
+            partial: false,
+        }
     }
 
     pub fn is_full(&self) -> bool {
         self.parts.len() >= MAX_PARTS
     }
 
-    pub fn change(&mut self, key: &Key, change: RowChange, increments: bool, terms: &Terms) {
-        self.open_part(terms);
+    pub fn change(
+        &mut self,
+        key: &Key,
+        change: RowChange,
+        increments: bool,
+        context: &QueueContext,
+    ) {
+        self.open_part(context);
         let Some(part) = self.parts.last_mut() else { return };
         match change {
             RowChange::Delete => {
@@ -83,28 +96,28 @@ impl Entry {
     }
 
     /// Makes sure that the last part is one which cannot have landed.
-    fn open_part(&mut self, terms: &Terms) {
-        let is_sealed = self.last == Last::Sealed && sabotage::holds("behind-seal");
+    fn open_part(&mut self, context: &QueueContext) {
+        let is_sealed = self.last == LastPart::Sealed && sabotage::holds("behind-seal");
         // Redis may have gone back in time at the fence, and forgotten that a part was sealed.
-        let is_fenced = |part: &Part| part.opened_at <= terms.fence;
+        let is_fenced = |part: &Part| part.opened_at <= context.fence;
         if is_sealed || self.parts.last().is_none_or(is_fenced) {
-            let follows_sealed = self.last != Last::Open && !self.parts.is_empty();
-            self.last = if follows_sealed { Last::Waiting } else { Last::Open };
-            self.parts.push(Part { opened_at: terms.clock + 1, ..Part::default() });
+            let follows_sealed = self.last != LastPart::Open && !self.parts.is_empty();
+            self.last = if follows_sealed { LastPart::Waiting } else { LastPart::Open };
+            self.parts.push(Part { opened_at: context.clock + 1, ..Part::default() });
         }
     }
 
     /// The parts that a drainer may deliver, and the one that it must leave.
     pub fn split_for_delivery(&self) -> (&[Part], Option<&Part>) {
         match self.parts.split_last() {
-            Some((last, sealed)) if self.last == Last::Waiting => (sealed, Some(last)),
+            Some((last, sealed)) if self.last == LastPart::Waiting => (sealed, Some(last)),
             _ => (&self.parts, None),
         }
     }
 
     /// `None` if it is damaged, or sets a column that the map lacks.
     pub fn decode(key: &Key, bytes: &Bytes) -> Option<Self> {
-        let states = [Last::Open, Last::Sealed, Last::Waiting];
+        let states = [LastPart::Open, LastPart::Sealed, LastPart::Waiting];
         let last = states.into_iter().find(|&last| bytes.get(STAMPS) == Some(&(last as u8)))?;
         let mut rest = bytes.slice(STAMPS + 1..);
         let record = next_record(&mut rest)?;

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::connection::Connection;
-use super::pending::Format;
+use super::connection::ConnectionState;
+use super::entry::Format;
 use crate::redis::RedisError;
 use crate::sabotage;
 use crate::store::shards::Shard;
@@ -24,7 +24,7 @@ impl FormatChoice {
     pub async fn choose(
         &self,
         shard: &Shard,
-        connection: &Connection,
+        connection: &ConnectionState,
     ) -> Result<Format, RedisError> {
         let sees_older = has_older_proxies(shard).await? && sabotage::holds("behind-old-format");
         let mut older_seen = self.older_seen.lock();
@@ -37,7 +37,7 @@ impl FormatChoice {
             }
             return Ok(Format::One);
         }
-        let Connection { first_used, .. } = connection;
+        let ConnectionState { first_used, .. } = connection;
         if older_seen.is_some_and(|at| at < *first_used && first_used.elapsed() < TIME_TO_RECONNECT)
         {
             return Ok(Format::One);

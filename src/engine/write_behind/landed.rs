@@ -110,12 +110,12 @@ async fn prepare_then(
     if may_use {
         return Ok(None);
     }
-    let mut steps = Vec::new();
+    let mut statements = Vec::new();
     if !has_schema {
-        steps.push(format!("CREATE SCHEMA {SCHEMA};"));
+        statements.push(format!("CREATE SCHEMA {SCHEMA};"));
     }
     if !has_table {
-        steps.push(format!(
+        statements.push(format!(
             "CREATE TABLE {TABLE} (series text PRIMARY KEY, queue text NOT NULL, \
              numbers int8multirange NOT NULL, used_at timestamptz NOT NULL);"
         ));
@@ -127,7 +127,7 @@ async fn prepare_then(
             "the publication {others} is FOR ALL TABLES and would carry it, so create it on any \
              Postgres subscribers first"
         ),
-        None => match run(database, &format!("{} {ending}", steps.join(" "))).await {
+        None => match run(database, &format!("{} {ending}", statements.join(" "))).await {
             Err(error) if was_created_meanwhile(&error) => return Ok(None),
             Err(error) if error.kind == ErrorKind::Rejected => {
                 format!("the proxy cannot create it: {error}")
@@ -136,12 +136,12 @@ async fn prepare_then(
         },
     };
     let role = found.text(3).unwrap_or_default();
-    steps.push(format!("GRANT USAGE ON SCHEMA {SCHEMA} TO {role};"));
-    steps.push(format!("GRANT SELECT, INSERT, UPDATE, DELETE ON {TABLE} TO {role};"));
+    statements.push(format!("GRANT USAGE ON SCHEMA {SCHEMA} TO {role};"));
+    statements.push(format!("GRANT SELECT, INSERT, UPDATE, DELETE ON {TABLE} TO {role};"));
     Ok(Some(format!(
         "write-behind needs the table {TABLE}, to apply each write once, and {cause}. Fix, as the \
          database's owner:\n    {}",
-        steps.join("\n    ")
+        statements.join("\n    ")
     )))
 }
 

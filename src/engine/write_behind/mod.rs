@@ -1,9 +1,11 @@
 //! Write-behind: a write is acknowledged once Redis holds it, and reaches Postgres later.
 //!
-//! `enqueue` runs commands on a `sheet` of `pending` entries and stores them in the `queue`. Reads
-//! see them through the `overlay`. Any proxy may `drain` them, one `delivery` at a time.
-//! An entry of `format2` is made of `part`s, and Postgres notes which have `landed`. While the
-//! fleet has an older proxy, entries are of `format1`.
+//! `enqueue` runs commands on `queued_rows`, and stores an `entry` for each changed key in the
+//! `queue` in Redis. Reads see those entries through the `overlay`. Any proxy may `drain` the
+//! queue, and each `delivery` is one Postgres transaction.
+//!
+//! An entry of `format2` is a list of `part`s. Postgres records which parts have `landed`, so that
+//! none is applied twice. While the fleet has an older proxy, entries are of `format1`.
 
 mod columns;
 mod connection;
@@ -11,34 +13,34 @@ mod decimal;
 mod delivery;
 mod drain;
 mod enqueue;
+mod entry;
 mod format1;
 mod format2;
 mod format_choice;
 pub mod landed;
-mod numbering;
+mod monitor;
 mod overlay;
 mod part;
-mod pending;
+mod part_ids;
 pub mod queue;
+mod queued_rows;
 mod rejection;
-mod sheet;
-mod survey;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use self::drain::Drainer;
 use self::enqueue::Enqueuer;
+use self::monitor::QueueMonitor;
 pub use self::overlay::Overlay;
 use self::queue::Backlog;
-use self::survey::Survey;
 use super::read_through::ReadThrough;
 use crate::backends::Backends;
 use crate::config::LiveConfig;
 use crate::failure::Failure;
+use crate::mapping::group::{AtomicGroup, MappedCommand, WriteScope};
 use crate::mapping::map::Key;
 use crate::mapping::schema::Schema;
-use crate::mapping::unit::{Reach, Step, Unit};
 use crate::redis::RedisError;
 use crate::resp::Protocol;
 use crate::rows::transaction::Transactions;
@@ -51,33 +53,33 @@ const LONGEST_WAIT_PAUSE: Duration = Duration::from_millis(32);
 
 pub struct WriteBehind {
     enqueuer: Enqueuer,
-    survey: Arc<Survey>,
+    monitor: Arc<QueueMonitor>,
     config: Arc<LiveConfig>,
     trust: Arc<Trust>,
 }
 
 impl WriteBehind {
     pub fn new(backends: &Backends, rows: &Arc<ReadThrough>, transactions: &Transactions) -> Self {
-        let survey = Arc::new(Survey::new(&backends.trust));
-        let enqueuer = Enqueuer::new(&backends.config.get(), &survey, rows, &transactions.marks);
-        Self { enqueuer, survey, config: backends.config.clone(), trust: backends.trust.clone() }
+        let monitor = Arc::new(QueueMonitor::new(&backends.trust));
+        let enqueuer = Enqueuer::new(&backends.config.get(), &monitor, rows, &transactions.marks);
+        Self { enqueuer, monitor, config: backends.config.clone(), trust: backends.trust.clone() }
     }
 
     pub fn start(&self, backends: &Backends, transactions: &Arc<Transactions>) {
-        tokio::spawn(Drainer::new(backends, transactions, &self.survey).run());
+        tokio::spawn(Drainer::new(backends, transactions, &self.monitor).run());
     }
 
-    /// Queues the units in order, and returns their replies. None of them has a `refusal`, and
+    /// Queues the groups in order, and returns their replies. None of them has a `refusal`, and
     /// together they name at most `MAX_KEYS` keys.
-    pub async fn write(&self, units: Vec<Unit>, protocol: Protocol) -> Vec<u8> {
-        let count = units.len();
-        let queued = self.enqueuer.enqueue(units, protocol).await;
+    pub async fn write(&self, groups: Vec<AtomicGroup>, protocol: Protocol) -> Vec<u8> {
+        let count = groups.len();
+        let queued = self.enqueuer.enqueue(groups, protocol).await;
         queued.unwrap_or_else(|failure| failure.encode().repeat(count))
     }
 
     /// As last surveyed.
     pub fn backlog(&self) -> Arc<Backlog> {
-        self.survey.latest()
+        self.monitor.latest()
     }
 
     /// Returns once Postgres has committed or rejected every write queued before the call.
@@ -85,13 +87,13 @@ impl WriteBehind {
         if !self.config.get().queues_writes() {
             return Ok(());
         }
-        let mut backlog = self.survey.take().await?;
+        let mut backlog = self.monitor.refresh().await?;
         let (last, mut pause) = (backlog.clock, Duration::from_millis(1));
         while backlog.oldest.is_some_and(|oldest| oldest <= last) {
-            self.survey.drain_wanted.notify_one();
+            self.monitor.drain_wanted.notify_one();
             tokio::time::sleep(pause).await;
             pause = LONGEST_WAIT_PAUSE.min(pause * 2);
-            backlog = self.survey.take().await?;
+            backlog = self.monitor.refresh().await?;
         }
         Ok(())
     }
@@ -134,22 +136,24 @@ pub async fn fault(links: &ShardLinks, schema: &Schema) -> Result<Option<String>
     }
 }
 
-/// Why a unit that names a write-behind key cannot be queued as one step.
-pub fn refusal(unit: &Unit) -> Option<Failure> {
+/// Why a group that names a write-behind key cannot be queued atomically.
+pub fn refusal(group: &AtomicGroup) -> Option<Failure> {
     let is_foreign = |key: &Key| !key.map.queues_writes();
-    let more_than_reads = |step: &Step| {
-        let is_read =
-            |key: &Key| key.map.loads_rows() && key.map.reach(step.op) == Ok(Reach::Nothing);
-        step.keys.iter().any(|key| is_foreign(key) && !is_read(key))
+    let more_than_reads = |command: &MappedCommand| {
+        let is_read = |key: &Key| {
+            key.map.loads_rows() && key.map.write_scope(command.op) == Ok(WriteScope::Nothing)
+        };
+        command.keys.iter().any(|key| is_foreign(key) && !is_read(key))
     };
-    if unit.steps.iter().any(more_than_reads) || unit.watched.iter().any(|(key, _)| is_foreign(key))
+    if group.commands.iter().any(more_than_reads)
+        || group.watched.iter().any(|(key, _)| is_foreign(key))
     {
         return Some(Failure::new(
             "a command or MULTI that names a write-behind key cannot write or watch keys of \
              other modes atomically; split it",
         ));
     }
-    (unit.keys().count() > MAX_KEYS).then(|| {
+    (group.keys().count() > MAX_KEYS).then(|| {
         Failure::new(format!("a write-behind command or MULTI takes at most {MAX_KEYS} keys"))
     })
 }

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
-use super::pending::{Pending, STAMP};
+use super::entry::{QueueEntry, STAMP};
 use super::queue;
-use super::sheet::version;
+use super::queued_rows::version;
 use crate::batch::{Batcher, Work};
 use crate::engine::read_through::PendingWrites;
 use crate::failure::Failure;
@@ -20,9 +20,9 @@ use crate::sabotage;
 use crate::store::MAX_KEYS;
 use crate::trust::Trust;
 
-struct Look(Arc<Trust>);
+struct QueueReader(Arc<Trust>);
 
-impl Work for Look {
+impl Work for QueueReader {
     /// The keys, and whether they need tickets.
     type Job = (Vec<Bytes>, bool);
     /// The time, and each key's entry or ticket.
@@ -52,7 +52,7 @@ struct Reading {
 }
 
 pub struct Overlay {
-    looks: Batcher<Look>,
+    reader: Batcher<QueueReader>,
     schema: Arc<LiveSchema>,
     /// Postgres's.
     timeout: Duration,
@@ -75,7 +75,7 @@ impl PendingWrites for Overlay {
 
 impl Overlay {
     pub fn new(trust: &Arc<Trust>, schema: &Arc<LiveSchema>, timeout: Duration) -> Self {
-        Self { looks: Batcher::new(Look(trust.clone())), schema: schema.clone(), timeout }
+        Self { reader: Batcher::new(QueueReader(trust.clone())), schema: schema.clone(), timeout }
     }
 
     /// The queue is read first: a write that has left it by then is in Postgres.
@@ -104,7 +104,8 @@ impl Overlay {
 
             let mut values = Vec::with_capacity(keys.len());
             for (nth, (key, found)) in keys.iter().zip(&found).enumerate() {
-                let pending = Pending::in_full(key, found).transpose().map_err(Failure::coded)?;
+                let pending =
+                    QueueEntry::decode_complete(key, found).transpose().map_err(Failure::coded)?;
                 values.push(match (pending, &earlier) {
                     (Some(pending), _) => Some(as_loaded(key, &pending, now_ms)),
                     // The ticket is still there, so the key has not been written since its load.
@@ -141,12 +142,12 @@ impl Overlay {
 
     pub async fn has_pending_write(&self, key: &Key) -> Result<bool, Failure> {
         let (_, found) = self.look(std::slice::from_ref(key), false).await?;
-        Ok(found.iter().any(|found| Pending::in_full(key, found).is_some()))
+        Ok(found.iter().any(|found| QueueEntry::decode_complete(key, found).is_some()))
     }
 
     async fn look(&self, keys: &[Key], with_tickets: bool) -> Result<(i64, Vec<Bytes>), Failure> {
         let names = keys.iter().map(|key| key.name.clone()).collect();
-        let looked = self.looks.submit((names, with_tickets), keys.len()).await;
+        let looked = self.reader.submit((names, with_tickets), keys.len()).await;
         looked.map_err(|_| Failure::new("shutting down"))?
     }
 }
@@ -155,7 +156,7 @@ fn is_same_row(before: &Loaded, after: &Loaded) -> bool {
     before.version == after.version && before.value == after.value
 }
 
-fn as_loaded(key: &Key, pending: &Pending, now_ms: i64) -> Loaded {
+fn as_loaded(key: &Key, pending: &QueueEntry, now_ms: i64) -> Loaded {
     let row = pending.row();
     let value = row.and_then(|row| key.map.value(row, now_ms));
     let row_expiry = row.and_then(|row| key.map.row_expiry(row));

@@ -6,39 +6,39 @@ use bytes::Bytes;
 use serde_json::{Map as Object, Value, json};
 
 use super::decimal::add_difference;
+use super::entry::RowWrite;
 use super::part::{Cell, Part};
-use super::pending::Unsent;
 use crate::mapping::map::Key;
 use crate::postgres::DbError;
 
 /// What was asked of a row: values to set, and amounts to add.
 #[derive(Default)]
-pub struct Asked {
+pub struct RejectedWrites {
     deletes: bool,
     cells: Vec<(usize, Cell)>,
 }
 
-impl Asked {
-    pub fn of_values(unsent: Unsent) -> Self {
+impl RejectedWrites {
+    pub fn of_values(unsent: RowWrite) -> Self {
         let cells = unsent.cells.into_iter().flatten();
         let cells = cells.map(|(field, value)| (field, Cell::Set(value))).collect();
         Self { deletes: unsent.deletes, cells }
     }
 
     pub fn of_parts(parts: &[Part]) -> Self {
-        let mut asked = Self::default();
+        let mut writes = Self::default();
         for part in parts {
             if part.deletes {
-                asked = Self { deletes: true, cells: Vec::new() };
+                writes = Self { deletes: true, cells: Vec::new() };
             }
             for (field, later) in &part.cells {
-                match asked.cells.iter_mut().find(|cell| cell.0 == *field) {
+                match writes.cells.iter_mut().find(|cell| cell.0 == *field) {
                     Some((_, earlier)) => *earlier = combine(earlier, later),
-                    None => asked.cells.push((*field, later.clone())),
+                    None => writes.cells.push((*field, later.clone())),
                 }
             }
         }
-        asked
+        writes
     }
 
     /// `id` is the same if this rejection is settled twice. It comes first, where settle.lua looks.

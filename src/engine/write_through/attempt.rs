@@ -7,19 +7,19 @@ use foldhash::HashMap;
 use tokio::time::Instant;
 
 use super::job::{Job, MAX_BYTES};
-use super::plan::{self, Planned, Progress};
-use super::queue::{Claim, Queue};
+use super::plan::{self, PlannedGroup, Progress};
+use super::queue::{Queue, Reservation};
 use crate::failure::Failure;
-use crate::mapping::draft::Draft;
+use crate::mapping::group::{Mark, Watch, WriteScope};
 use crate::mapping::map::Key;
-use crate::mapping::slot::Knowledge;
-use crate::mapping::unit::{Mark, Reach, Watch};
+use crate::mapping::row_set::RowSet;
+use crate::mapping::row_state::RowStatus;
 use crate::postgres::sql::{self, Locking};
 use crate::postgres::statement::Statement;
 use crate::postgres::{DbError, ErrorKind};
 use crate::resp::{Protocol, Writer};
 use crate::rows::LiveSchema;
-use crate::rows::round::Round;
+use crate::rows::round_trip::RoundTrip;
 use crate::rows::transaction::{Transaction, TransactionError, Transactions};
 use crate::sabotage;
 
@@ -34,15 +34,15 @@ const WAITING_LOCK_TIMEOUT: Duration = Duration::from_millis(100);
 const MAX_ROUND_TRIPS: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Manner {
+pub enum LockStrategy {
     /// Writes without locking first, if no command needs to know its row.
     Blind,
-    Usual,
+    LockFirst,
     /// Each command has a savepoint of its own.
-    Careful,
+    SavepointPerCommand,
 }
 
-pub enum Setback {
+pub enum AttemptError {
     /// Redis failed before the commit, so nothing was committed.
     Redis(Failure),
     /// Nothing was committed.
@@ -50,21 +50,21 @@ pub enum Setback {
     /// A blind write failed, and nothing was committed. With locks it may work, or fail alone.
     Blind(DbError),
     /// COMMIT was sent, and no verdict came.
-    Unknown(DbError),
+    InDoubt(DbError),
 }
 
-impl From<DbError> for Setback {
+impl From<DbError> for AttemptError {
     fn from(error: DbError) -> Self {
         Self::Postgres(error)
     }
 }
 
-impl From<TransactionError> for Setback {
+impl From<TransactionError> for AttemptError {
     fn from(error: TransactionError) -> Self {
         match error {
             TransactionError::Redis(failure) => Self::Redis(failure),
             TransactionError::Postgres(error) => Self::Postgres(error),
-            TransactionError::InDoubt(error) => Self::Unknown(error),
+            TransactionError::InDoubt(error) => Self::InDoubt(error),
         }
     }
 }
@@ -74,35 +74,38 @@ struct Attempt<'a> {
     transactions: &'a Transactions,
     schema: &'a LiveSchema,
     queue: &'a Queue,
-    claim: &'a Claim,
+    reservation: &'a Reservation,
     /// Those of the watched keys, as read once their rows were held.
     marks: HashMap<Bytes, Mark>,
-    manner: Manner,
+    strategy: LockStrategy,
 }
 
 pub async fn attempt(
     transactions: &Transactions,
     schema: &LiveSchema,
-    (queue, claim): (&Queue, &Claim),
+    (queue, reservation): (&Queue, &Reservation),
     jobs: &[Job],
-    manner: Manner,
-) -> Result<Vec<Progress>, Setback> {
+    strategy: LockStrategy,
+) -> Result<Vec<Progress>, AttemptError> {
     let deadline = jobs.iter().fold(Instant::now(), |latest, job| latest.max(job.deadline));
-    let mut draft = Draft::new(&jobs[0].schema);
-    let plans = plan::plan(&mut draft, jobs);
-    let transaction = transactions.start(draft, deadline).await?;
+    let mut row_set = RowSet::new(&jobs[0].schema);
+    let plans = plan::plan(&mut row_set, jobs);
+    let transaction = transactions.start(row_set, deadline).await?;
     let marks = HashMap::default();
-    let mut attempt = Attempt { transaction, transactions, schema, queue, claim, marks, manner };
+    let mut attempt =
+        Attempt { transaction, transactions, schema, queue, reservation, marks, strategy };
     let outcome = attempt.run(jobs, &plans).await;
     let error = match &outcome {
-        Err(Setback::Postgres(error) | Setback::Blind(error) | Setback::Unknown(error)) => {
-            Some(error)
-        }
+        Err(
+            AttemptError::Postgres(error)
+            | AttemptError::Blind(error)
+            | AttemptError::InDoubt(error),
+        ) => Some(error),
         _ => None,
     };
     let ended = attempt.transaction.end(error).await;
     let stores = outcome.is_ok() || !sabotage::holds("store-committed");
-    let copies = if stores { ended.draft.copies() } else { Vec::new() };
+    let copies = if stores { ended.row_set.copies() } else { Vec::new() };
     ended.finish(&copies).await;
     outcome
 }
@@ -111,53 +114,54 @@ impl Attempt<'_> {
     async fn run(
         &mut self,
         jobs: &[Job],
-        plans: &[Vec<Planned<'_>>],
-    ) -> Result<Vec<Progress>, Setback> {
-        let blind = (self.manner == Manner::Blind)
-            .then(|| plan::run_blind(&mut self.transaction.draft, jobs, plans));
+        plans: &[Vec<PlannedGroup<'_>>],
+    ) -> Result<Vec<Progress>, AttemptError> {
+        let blind = (self.strategy == LockStrategy::Blind)
+            .then(|| plan::run_blind(&mut self.transaction.row_set, jobs, plans));
         let progress = match blind.flatten() {
             Some(progress) => match self.open(true).await {
-                Err(Setback::Postgres(error)) if error.kind != ErrorKind::Unavailable => {
-                    return Err(Setback::Blind(error));
+                Err(AttemptError::Postgres(error)) if error.kind != ErrorKind::Unavailable => {
+                    return Err(AttemptError::Blind(error));
                 }
                 opened => opened.map(|()| progress)?,
             },
             None => self.run_under_locks(jobs, plans).await?,
         };
-        self.transaction.commit(|| self.queue.pass_turn(self.claim)).await?;
-        let committed = plans.iter().zip(&progress).flat_map(|(plan, done)| &plan[..done.units]);
-        let writes =
-            committed.flat_map(|p| &p.unit.steps).filter(|step| step.reach() == Reach::Row);
-        writes.flat_map(|step| &step.keys).for_each(|key| key.map.stats.writes.add(1));
+        self.transaction.commit(|| self.queue.pass_turn(self.reservation)).await?;
+        let committed = plans.iter().zip(&progress).flat_map(|(plan, done)| &plan[..done.groups]);
+        let writes = committed
+            .flat_map(|p| &p.group.commands)
+            .filter(|command| command.write_scope() == WriteScope::Row);
+        writes.flat_map(|command| &command.keys).for_each(|key| key.map.stats.writes.add(1));
         Ok(progress)
     }
 
     async fn run_under_locks(
         &mut self,
         jobs: &[Job],
-        plans: &[Vec<Planned<'_>>],
-    ) -> Result<Vec<Progress>, Setback> {
+        plans: &[Vec<PlannedGroup<'_>>],
+    ) -> Result<Vec<Progress>, AttemptError> {
         self.wait_for_contested(&jobs[0]).await?;
         self.open(false).await?;
         self.hold_absent_rows(plans).await?;
-        let marked: Vec<_> = plans.iter().flatten().flat_map(|p| p.unit.marked_keys()).collect();
-        self.marks = self.transactions.marks.read(marked).await.map_err(Setback::Redis)?;
+        let marked: Vec<_> = plans.iter().flatten().flat_map(|p| p.group.marked_keys()).collect();
+        self.marks = self.transactions.marks.read(marked).await.map_err(AttemptError::Redis)?;
         let mut progress = Vec::with_capacity(jobs.len());
         for (job, plan) in jobs.iter().zip(plans) {
             let mut done = Progress::default();
             for planned in plan {
-                let is_locked = |(_, slot): &(_, usize)| {
-                    self.transaction.draft.slots[*slot].knowledge == Knowledge::Locked
+                let is_locked = |(_, index): &(_, usize)| {
+                    self.transaction.row_set.states[*index].status == RowStatus::LockedByOther
                 };
-                let locked = planned.unit.keys().zip(planned.slots()).filter(is_locked);
+                let locked = planned.group.keys().zip(planned.indexes()).filter(is_locked);
                 done.locked = locked.map(|(key, _)| key.clone()).collect();
                 let is_full = self.transaction.round_trips >= MAX_ROUND_TRIPS
-                    || self.transaction.draft.assigned_bytes >= MAX_BYTES;
+                    || self.transaction.row_set.assigned_bytes >= MAX_BYTES;
                 if !done.locked.is_empty() || is_full {
                     break;
                 }
-                self.run_unit(planned, &mut done.replies, job.protocol).await?;
-                done.units += 1;
+                self.run_group(planned, &mut done.replies, job.protocol).await?;
+                done.groups += 1;
             }
             progress.push(done);
         }
@@ -170,18 +174,18 @@ impl Attempt<'_> {
         let Some(conflict) = job.conflict.as_ref().filter(|_| job.rows.len() > 1) else {
             return Ok(());
         };
-        let slots: Vec<_> =
-            conflict.keys.iter().map(|key| self.transaction.draft.slot_of(key)).collect();
+        let indexes: Vec<_> =
+            conflict.keys.iter().map(|key| self.transaction.row_set.index_of(key)).collect();
         let limit = format!("SET LOCAL lock_timeout = {}", WAITING_LOCK_TIMEOUT.as_millis());
-        let mut round = self.transaction.first_round(&limit);
-        round.read(&self.transaction.draft, slots.into_iter(), Locking::Wait);
-        round.push(Statement::command("ROLLBACK"));
-        self.transaction.session.run(&round.statements).await.map(drop)
+        let mut round_trip = self.transaction.begin(&limit);
+        round_trip.read(&self.transaction.row_set, indexes.into_iter(), Locking::Wait);
+        round_trip.push(Statement::command("ROLLBACK"));
+        self.transaction.session.run(&round_trip.statements).await.map(drop)
     }
 
     /// `begin` need only precede the commit, so it shares a round trip with the locks.
-    async fn open(&mut self, blind: bool) -> Result<(), Setback> {
-        let lock_timeout = match self.claim.locking {
+    async fn open(&mut self, blind: bool) -> Result<(), AttemptError> {
+        let lock_timeout = match self.reservation.locking {
             _ if blind => BLIND_LOCK_TIMEOUT,
             Locking::Skip => SKIPPING_LOCK_TIMEOUT,
             Locking::Wait => WAITING_LOCK_TIMEOUT,
@@ -191,63 +195,64 @@ impl Attempt<'_> {
         if time_left > self.transactions.database.timeout * 5 / 4 {
             limits += &format!("; SET LOCAL statement_timeout = {}", time_left.as_millis());
         }
-        let mut round = self.transaction.first_round(&limits);
+        let mut round_trip = self.transaction.begin(&limits);
         if !blind {
-            round.read(
-                &self.transaction.draft,
-                0..self.transaction.draft.slots.len(),
-                self.claim.locking,
+            round_trip.read(
+                &self.transaction.row_set,
+                0..self.transaction.row_set.states.len(),
+                self.reservation.locking,
             );
         }
-        Ok(self.transaction.send_with_intents(round).await?)
+        Ok(self.transaction.send_with_intents(round_trip).await?)
     }
 
     /// A missing row cannot be locked, so this locks out inserts into its table.
-    async fn hold_absent_rows(&mut self, plans: &[Vec<Planned<'_>>]) -> Result<(), DbError> {
+    async fn hold_absent_rows(&mut self, plans: &[Vec<PlannedGroup<'_>>]) -> Result<(), DbError> {
         let mut absent: Vec<_> =
             plans.iter().flat_map(|plan| plan::must_stay_absent(plan)).collect();
-        absent.retain(|&slot| {
-            let slot = &self.transaction.draft.slots[slot];
-            slot.row.is_none() && slot.knowledge == Knowledge::Exact && slot.lookup.relation.written
+        absent.retain(|&index| {
+            let state = &self.transaction.row_set.states[index];
+            state.row.is_none() && state.status == RowStatus::Known && state.lookup.relation.written
         });
         if absent.is_empty() {
             return Ok(());
         }
-        let table_of = |&slot: &usize| self.transaction.draft.slots[slot].lookup.relation.table.oid;
+        let table_of =
+            |&index: &usize| self.transaction.row_set.states[index].lookup.relation.table.oid;
         absent.sort_by_key(table_of);
-        let mut round = Round::default();
+        let mut round_trip = RoundTrip::default();
         for table in absent.chunk_by(|a, b| table_of(a) == table_of(b)) {
-            round.push(sql::lock_absence(
-                &self.transaction.draft.slots[table[0]].lookup.relation,
+            round_trip.push(sql::lock_absence(
+                &self.transaction.row_set.states[table[0]].lookup.relation,
                 true,
             ));
         }
         absent
             .iter()
-            .for_each(|&slot| self.transaction.draft.slots[slot].knowledge = Knowledge::Unread);
-        round.read(&self.transaction.draft, absent.into_iter(), self.claim.locking);
-        self.transaction.send(&round).await.map(drop)
+            .for_each(|&index| self.transaction.row_set.states[index].status = RowStatus::Unread);
+        round_trip.read(&self.transaction.row_set, absent.into_iter(), self.reservation.locking);
+        self.transaction.send(&round_trip).await.map(drop)
     }
 
-    async fn run_unit(
+    async fn run_group(
         &mut self,
-        planned: &Planned<'_>,
+        planned: &PlannedGroup<'_>,
         out: &mut Vec<u8>,
         protocol: Protocol,
     ) -> Result<(), DbError> {
-        let Planned { unit, watched, steps } = planned;
-        self.settle(watched).await?;
-        let mut watches = unit.watched.iter().zip(watched);
-        if !watches.all(|((key, watch), &slot)| self.is_unchanged(key, watch, slot)) {
+        let PlannedGroup { group, watched, commands } = planned;
+        self.make_known(watched).await?;
+        let mut watches = group.watched.iter().zip(watched);
+        if !watches.all(|((key, watch), &index)| self.is_unchanged(key, watch, index)) {
             Writer::new(out, protocol).nil_array();
             return Ok(());
         }
-        unit.open_reply(&mut Writer::new(out, protocol));
-        for (step, slots) in unit.steps.iter().zip(steps) {
-            self.settle(slots).await?;
+        group.open_reply(&mut Writer::new(out, protocol));
+        for (command, indexes) in group.commands.iter().zip(commands) {
+            self.make_known(indexes).await?;
             let start = out.len();
-            self.transaction.draft.run(step, slots, out, protocol);
-            if self.manner == Manner::Careful
+            self.transaction.row_set.run(command, indexes, out, protocol);
+            if self.strategy == LockStrategy::SavepointPerCommand
                 && let Some(refusal) = self.flush_under_savepoint().await?
             {
                 out.truncate(start);
@@ -257,29 +262,30 @@ impl Attempt<'_> {
         Ok(())
     }
 
-    fn is_unchanged(&self, key: &Key, watch: &Watch, slot: usize) -> bool {
+    fn is_unchanged(&self, key: &Key, watch: &Watch, index: usize) -> bool {
         // This batch removes marks only as it commits.
-        let mark =
-            self.marks.get(&key.name).filter(|_| !self.transaction.draft.traceless.contains(key));
-        watch.holds(self.transaction.draft.version(key, slot), mark.copied())
+        let mark = self
+            .marks
+            .get(&key.name)
+            .filter(|_| !self.transaction.row_set.keys_to_unmark.contains(key));
+        watch.holds(self.transaction.row_set.version(key, index), mark.copied())
     }
 
-    /// Makes the slots exact, which mostly they are already.
-    async fn settle(&mut self, slots: &[usize]) -> Result<(), DbError> {
-        if !slots.is_empty() && self.transaction.draft.must_flush_for(slots) {
-            self.transaction.flush(Round::default()).await?;
+    /// Makes the rows known, which mostly they are already.
+    async fn make_known(&mut self, indexes: &[usize]) -> Result<(), DbError> {
+        if !indexes.is_empty() && self.transaction.row_set.must_flush_for(indexes) {
+            self.transaction.flush(RoundTrip::default()).await?;
         }
-        if slots
+        if indexes
             .iter()
-            .any(|&slot| self.transaction.draft.slots[slot].knowledge == Knowledge::Unread)
+            .any(|&index| self.transaction.row_set.states[index].status == RowStatus::Unread)
         {
-            let mut round = Round::default();
-            round.read(&self.transaction.draft, slots.iter().copied(), Locking::Wait);
-            self.transaction.send(&round).await?;
-            if slots
-                .iter()
-                .any(|&slot| self.transaction.draft.slots[slot].knowledge == Knowledge::Locked)
-            {
+            let mut round_trip = RoundTrip::default();
+            round_trip.read(&self.transaction.row_set, indexes.iter().copied(), Locking::Wait);
+            self.transaction.send(&round_trip).await?;
+            if indexes.iter().any(|&index| {
+                self.transaction.row_set.states[index].status == RowStatus::LockedByOther
+            }) {
                 return Err(DbError::conflict("another transaction has replaced the row"));
             }
         }
@@ -288,12 +294,12 @@ impl Attempt<'_> {
 
     /// Returns the reason, if Postgres rejected the change and it was undone.
     async fn flush_under_savepoint(&mut self) -> Result<Option<DbError>, DbError> {
-        if self.transaction.draft.changed().is_empty() {
+        if self.transaction.row_set.changed().is_empty() {
             return Ok(None);
         }
-        let mut round = Round::default();
-        round.push(Statement::command("SAVEPOINT command"));
-        let refusal = match self.transaction.flush(round).await {
+        let mut round_trip = RoundTrip::default();
+        round_trip.push(Statement::command("SAVEPOINT command"));
+        let refusal = match self.transaction.flush(round_trip).await {
             Err(error) if error.kind == ErrorKind::Rejected => Some(error),
             other => other.map(|()| None)?,
         };

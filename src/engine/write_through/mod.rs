@@ -3,28 +3,28 @@
 mod attempt;
 mod batch;
 mod job;
-mod pace;
 mod plan;
 mod queue;
+mod timing;
 
 use std::sync::Arc;
 
 use metrics::histogram;
 
-use self::batch::{Batch, Writing};
+use self::batch::{Batch, BatchContext};
 use self::job::Job;
 use crate::failure::Failure;
+use crate::mapping::group::AtomicGroup;
 use crate::mapping::schema::Schema;
-use crate::mapping::unit::Unit;
 use crate::resp::Protocol;
 use crate::rows::LiveSchema;
 use crate::rows::transaction::Transactions;
 
-pub struct WriteThrough(Arc<Writing>);
+pub struct WriteThrough(Arc<BatchContext>);
 
 impl WriteThrough {
     pub fn new(transactions: &Arc<Transactions>, schema: &Arc<LiveSchema>) -> Self {
-        Self(Arc::new(Writing {
+        Self(Arc::new(BatchContext {
             queue: Default::default(),
             transactions: transactions.clone(),
             schema: schema.clone(),
@@ -33,24 +33,26 @@ impl WriteThrough {
     }
 
     pub fn start(&self, pool_size: usize) {
-        let writing = self.0.clone();
+        let context = self.0.clone();
         tokio::spawn(async move {
-            let run = |claim, jobs| _ = tokio::spawn(Batch::run(writing.clone(), claim, jobs));
-            writing.queue.dispatch(pool_size, run).await;
+            let run = |reservation, jobs| {
+                _ = tokio::spawn(Batch::run(context.clone(), reservation, jobs))
+            };
+            context.queue.dispatch(pool_size, run).await;
         });
     }
 
-    /// Commits the units in order, and returns their replies.
+    /// Commits the groups in order, and returns their replies.
     pub async fn write(
         &self,
         schema: Arc<Schema>,
-        units: Vec<Unit>,
+        groups: Vec<AtomicGroup>,
         protocol: Protocol,
     ) -> Vec<u8> {
-        let (count, transactions) = (units.len(), &self.0.transactions);
-        let marked: Vec<_> = units.iter().flat_map(Unit::marked_keys).collect();
+        let (count, transactions) = (groups.len(), &self.0.transactions);
+        let marked: Vec<_> = groups.iter().flat_map(AtomicGroup::marked_keys).collect();
         transactions.marks.await_sql_writes(&marked).await;
-        let (job, replies) = Job::new(schema, units, protocol, transactions.database.timeout);
+        let (job, replies) = Job::new(schema, groups, protocol, transactions.database.timeout);
         self.0.queue.push(job);
         replies
             .await

@@ -11,13 +11,13 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::job::{Job, MAX_BYTES};
-use super::pace::{Pace, TURN};
+use super::timing::{BatchTiming, MAX_TURN};
 use crate::mapping::schema::Schema;
 use crate::postgres::sql::Locking;
 
 const MAX_ROWS: usize = 2000;
 /// After a blind write has met a lock or a constraint, batches lock their rows first for this long.
-const CAUTION: Duration = Duration::from_secs(5);
+const BLIND_WRITE_PAUSE: Duration = Duration::from_secs(5);
 
 /// Bounded by the number of clients, each of which waits for its own job.
 #[derive(Default)]
@@ -32,14 +32,14 @@ struct State {
     /// Rows of the batches in flight. Later writes to them wait here, and so go in one batch.
     busy: HashMap<u64, Locking>,
     /// Of the batches that skip locked rows.
-    pace: Pace,
-    cautious_since: Option<Instant>,
+    timing: BatchTiming,
+    blind_failed_at: Option<Instant>,
     skipping: usize,
     blocking: usize,
 }
 
 /// A batch's hold on its rows.
-pub struct Claim {
+pub struct Reservation {
     pub locking: Locking,
     started: Instant,
     jobs: usize,
@@ -53,28 +53,30 @@ impl Queue {
     }
 
     pub(super) fn may_write_blind(&self) -> bool {
-        self.state.lock().cautious_since.is_none_or(|since| since.elapsed() > CAUTION)
+        self.state.lock().blind_failed_at.is_none_or(|since| since.elapsed() > BLIND_WRITE_PAUSE)
     }
 
     pub(super) fn note_blind_failure(&self) {
-        self.state.lock().cautious_since = Some(Instant::now());
+        self.state.lock().blind_failed_at = Some(Instant::now());
     }
 
     /// Lets the next batch start while this one waits for the disk.
-    pub(super) fn pass_turn(&self, claim: &Claim) {
-        if claim.locking == Locking::Skip && self.state.lock().pace.pass_turn(claim.started) {
+    pub(super) fn pass_turn(&self, reservation: &Reservation) {
+        if reservation.locking == Locking::Skip
+            && self.state.lock().timing.pass_turn(reservation.started)
+        {
             self.changed.notify_one();
         }
     }
 
     /// Ends a batch. Its unfinished jobs wait again.
-    pub(super) fn release(&self, claim: Claim, unfinished: Vec<Job>) {
-        self.pass_turn(&claim);
+    pub(super) fn release(&self, reservation: Reservation, unfinished: Vec<Job>) {
+        self.pass_turn(&reservation);
         let mut state = self.state.lock();
-        claim.rows.iter().for_each(|row| _ = state.busy.remove(row));
-        *state.in_flight(claim.locking) -= 1;
-        if claim.locking == Locking::Skip {
-            state.pace.end(claim.jobs, Instant::now());
+        reservation.rows.iter().for_each(|row| _ = state.busy.remove(row));
+        *state.in_flight(reservation.locking) -= 1;
+        if reservation.locking == Locking::Skip {
+            state.timing.end(reservation.jobs, Instant::now());
         }
         // Those that got nowhere keep their place at the front.
         for job in unfinished.into_iter().rev() {
@@ -87,30 +89,31 @@ impl Queue {
     }
 
     /// Calls `run` with each batch whose time has come.
-    pub async fn dispatch(&self, pool_size: usize, run: impl Fn(Claim, Vec<Job>)) {
+    pub async fn dispatch(&self, pool_size: usize, run: impl Fn(Reservation, Vec<Job>)) {
         // Waiting for locks may take a quarter of the pool, and other writes half.
         let limits =
             [(Locking::Wait, pool_size.div_ceil(4)), (Locking::Skip, pool_size.div_ceil(2))];
         let mut expiry_checked = Instant::now();
-        let mut timer = pin!(tokio::time::sleep(TURN));
+        let mut timer = pin!(tokio::time::sleep(MAX_TURN));
         loop {
             // Lets the clients that are ready to run join this batch.
             tokio::task::yield_now().await;
             let next_look = {
                 let (mut state, now) = (self.state.lock(), Instant::now());
-                if now - expiry_checked > TURN {
+                if now - expiry_checked > MAX_TURN {
                     expiry_checked = now;
                     state.expire(now);
                 }
                 for (locking, limit) in limits {
                     while *state.in_flight(locking) < limit
-                        && let Some((claim, jobs)) = state.take(locking, now)
+                        && let Some((reservation, jobs)) = state.take(locking, now)
                     {
-                        run(claim, jobs);
+                        run(reservation, jobs);
                     }
                 }
                 let waiting = state.waiting.len();
-                (waiting > 0).then(|| state.pace.held_until(waiting, now).unwrap_or(now + TURN))
+                (waiting > 0)
+                    .then(|| state.timing.held_until(waiting, now).unwrap_or(now + MAX_TURN))
             };
             next_look.inspect(|&at| timer.as_mut().reset(at));
             tokio::select! {
@@ -140,14 +143,14 @@ impl State {
                     usize::MAX,
                     &format!("ERR Postgres: timed out, and nothing was written: {cause}"),
                 );
-                job.unless_done();
+                job.finish_if_done();
             }
         }
     }
 
-    fn take(&mut self, locking: Locking, now: Instant) -> Option<(Claim, Vec<Job>)> {
+    fn take(&mut self, locking: Locking, now: Instant) -> Option<(Reservation, Vec<Job>)> {
         let (jobs, rows) = match locking {
-            Locking::Skip if self.pace.held_until(self.waiting.len(), now).is_some() => {
+            Locking::Skip if self.timing.held_until(self.waiting.len(), now).is_some() => {
                 return None;
             }
             Locking::Skip => self.take_free()?,
@@ -156,28 +159,28 @@ impl State {
         self.busy.extend(rows.iter().map(|&row| (row, locking)));
         *self.in_flight(locking) += 1;
         if locking == Locking::Skip {
-            self.pace.start(jobs.len(), now);
+            self.timing.start(jobs.len(), now);
         }
-        Some((Claim { locking, started: now, jobs: jobs.len(), rows }, jobs))
+        Some((Reservation { locking, started: now, jobs: jobs.len(), rows }, jobs))
     }
 
     fn take_free(&mut self) -> Option<(Vec<Job>, Vec<u64>)> {
         let busy = std::mem::take(&mut self.busy);
-        let (mut room, mut rows) = (Room::default(), HashSet::default());
-        let share = self.pace.share(self.waiting.len());
-        let mut reserved = HashSet::default();
+        let (mut size, mut rows) = (BatchSize::default(), HashSet::default());
+        let max_jobs = self.timing.max_jobs(self.waiting.len());
+        let mut awaited = HashSet::default();
         let jobs = self.extract(|job| {
             let holders = || job.rows.iter().filter_map(|row| busy.get(row));
             if job.conflict.is_some() || holders().any(|&holder| holder == Locking::Wait) {
                 return false;
             }
             // Otherwise writes to single rows could keep a write to several waiting for ever.
-            if holders().next().is_some() || job.rows.iter().any(|row| reserved.contains(row)) {
-                reserved.extend(job.rows.iter().copied().filter(|_| job.rows.len() > 1));
+            if holders().next().is_some() || job.rows.iter().any(|row| awaited.contains(row)) {
+                awaited.extend(job.rows.iter().copied().filter(|_| job.rows.len() > 1));
                 return false;
             }
-            let wanted = room.jobs < share || job.rows.iter().all(|row| rows.contains(row));
-            let taken = wanted && room.admit(job);
+            let wanted = size.jobs < max_jobs || job.rows.iter().all(|row| rows.contains(row));
+            let taken = wanted && size.admit(job);
             rows.extend(job.rows.iter().copied().filter(|_| taken));
             taken
         });
@@ -187,16 +190,17 @@ impl State {
 
     /// A batch that waits for locks takes only jobs that would wait for the same ones.
     fn take_conflicting(&mut self) -> Option<(Vec<Job>, Vec<u64>)> {
-        let is_free = |job: &Job| job.claimed_rows().iter().all(|row| !self.busy.contains_key(row));
+        let is_free =
+            |job: &Job| job.rows_to_reserve().iter().all(|row| !self.busy.contains_key(row));
         let first = self.waiting.iter().position(|job| job.conflict.is_some() && is_free(job))?;
         let first = self.waiting.remove(first)?;
-        let contested: HashSet<_> = first.claimed_rows().into_iter().collect();
-        let mut room = Room::default();
-        room.admit(&first);
+        let contested: HashSet<_> = first.rows_to_reserve().into_iter().collect();
+        let mut size = BatchSize::default();
+        size.admit(&first);
         let mut jobs = vec![first];
         if let Some(only) = contested.iter().next().filter(|_| contested.len() == 1) {
             jobs.extend(
-                self.extract(|job| job.rows.iter().all(|row| row == only) && room.admit(job)),
+                self.extract(|job| job.rows.iter().all(|row| row == only) && size.admit(job)),
             );
         }
         Some((jobs, contested.into_iter().collect()))
@@ -211,14 +215,14 @@ impl State {
 
 /// What a batch has taken so far.
 #[derive(Default)]
-struct Room {
+struct BatchSize {
     schema: Option<Arc<Schema>>,
     jobs: usize,
     rows: usize,
     bytes: usize,
 }
 
-impl Room {
+impl BatchSize {
     /// The first job always fits.
     fn admit(&mut self, job: &Job) -> bool {
         let (rows, bytes) = (self.rows + job.rows.len(), self.bytes + job.bytes);

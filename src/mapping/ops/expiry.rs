@@ -3,14 +3,14 @@
 use super::{Call, Edit, Error, Expiry, Outcome, unchanged};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Unit {
+pub enum TimeUnit {
     Seconds,
     Milliseconds,
     UnixSeconds,
     UnixMilliseconds,
 }
 
-impl Unit {
+impl TimeUnit {
     fn length_ms(self) -> i64 {
         if matches!(self, Self::Seconds | Self::UnixSeconds) { 1000 } else { 1 }
     }
@@ -47,7 +47,7 @@ pub fn change(call: &Call, expiry: Expiry) -> Option<Edit> {
     }
 }
 
-pub fn ttl(call: &mut Call, unit: Unit) -> Outcome {
+pub fn ttl(call: &mut Call, unit: TimeUnit) -> Outcome {
     let reply = match call.keys.value(0).map(|_| call.keys.expires_at(0)) {
         None => -2,
         Some(None) => -1,
@@ -60,7 +60,7 @@ pub fn ttl(call: &mut Call, unit: Unit) -> Outcome {
     unchanged()
 }
 
-pub fn expire(call: &mut Call, unit: Unit) -> Outcome {
+pub fn expire(call: &mut Call, unit: TimeUnit) -> Outcome {
     const OPTIONS: [&str; 4] = ["nx", "xx", "gt", "lt"];
     let mut given = [false; 4];
     for position in 3..call.args.len() {

@@ -181,19 +181,19 @@ pub fn hsetnx(call: &mut Call) -> Outcome {
 }
 
 pub fn hincrby(call: &mut Call) -> Outcome {
-    let step = call.integer(3)?;
+    let increment = call.integer(3)?;
     let old = field(call)?.map_or(Some(0), parse_integer);
-    let sum = reply_with_sum(call, old.ok_or("ERR hash value is not an integer")?, step)?;
+    let sum = reply_with_sum(call, old.ok_or("ERR hash value is not an integer")?, increment)?;
     edited(set_field(call, sum))
 }
 
 pub fn hincrbyfloat(call: &mut Call) -> Outcome {
-    let step = Float::parse(&call.args[3]).ok_or(NOT_A_FLOAT)?;
-    if matches!(step, Float::Infinite) {
+    let increment = Float::parse(&call.args[3]).ok_or(NOT_A_FLOAT)?;
+    if matches!(increment, Float::Infinite) {
         return Err("ERR value is NaN or Infinity".into());
     }
     let old = Float::parse(field(call)?.unwrap_or(b"0")).ok_or("ERR hash value is not a float")?;
-    let sum = old.sum_as_text(step)?;
+    let sum = old.sum_as_text(increment)?;
     call.out.bulk(&sum);
     edited(set_field(call, sum))
 }

@@ -2,7 +2,7 @@
 
 use std::mem::discriminant;
 
-use super::expiry::{self, Unit};
+use super::expiry::{self, TimeUnit};
 use super::{Call, Edit, Error, Expiry, Outcome, SYNTAX, edited, unchanged};
 
 pub const NO_DIGESTS: &str = "ERR IFDEQ and IFDNE do not work on a mapped key; use IFEQ or IFNE";
@@ -19,7 +19,7 @@ enum Condition<'a> {
 enum Life {
     KeepTtl,
     Persist,
-    Limited(Unit),
+    Limited(TimeUnit),
 }
 
 #[derive(Default)]
@@ -39,10 +39,10 @@ impl<'a> Options<'a> {
             let is = |word| call.args.is(position, word);
             let mut operand = || words.next().map(|(_, word)| word).ok_or(SYNTAX);
             let units = [
-                ("ex", Unit::Seconds),
-                ("px", Unit::Milliseconds),
-                ("exat", Unit::UnixSeconds),
-                ("pxat", Unit::UnixMilliseconds),
+                ("ex", TimeUnit::Seconds),
+                ("px", TimeUnit::Milliseconds),
+                ("exat", TimeUnit::UnixSeconds),
+                ("pxat", TimeUnit::UnixMilliseconds),
             ];
             if let Some((_, unit)) = units.into_iter().find(|(word, _)| is(word)) {
                 operand()?;
@@ -128,7 +128,7 @@ pub fn setnx(call: &mut Call) -> Outcome {
     call.edit_and_count((!call.exists()).then(|| Edit::Set(call.owned(2), Expiry::Never)))
 }
 
-pub fn setex(call: &mut Call, unit: Unit) -> Outcome {
+pub fn setex(call: &mut Call, unit: TimeUnit) -> Outcome {
     let deadline = unit.positive_deadline(call, 2)?;
     call.out.ok();
     edited(Edit::Set(call.owned(3), Expiry::At(deadline)))

@@ -73,14 +73,14 @@ fn overwrite(call: &mut Call, old: &[u8], offset: usize, patch_position: usize) 
     edited(Edit::Set(value.into(), Expiry::Keep))
 }
 
-pub fn add(call: &mut Call, step: i64) -> Outcome {
+pub fn add(call: &mut Call, increment: i64) -> Outcome {
     let old = call.string()?.map_or(Some(0), parse_integer).ok_or(NOT_AN_INTEGER)?;
-    edited(Edit::Set(reply_with_sum(call, old, step)?, Expiry::Keep))
+    edited(Edit::Set(reply_with_sum(call, old, increment)?, Expiry::Keep))
 }
 
 /// Answers with the sum, and returns it as the text to store.
-pub fn reply_with_sum(call: &mut Call, old: i64, step: i64) -> Result<Bytes, Error> {
-    let sum = old.checked_add(step).ok_or(OVERFLOW)?;
+pub fn reply_with_sum(call: &mut Call, old: i64, increment: i64) -> Result<Bytes, Error> {
+    let sum = old.checked_add(increment).ok_or(OVERFLOW)?;
     call.out.integer(sum);
     Ok(sum.to_string().into())
 }

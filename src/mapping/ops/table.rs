@@ -2,7 +2,7 @@
 
 use super::KeyLayout::{All, First, FirstTwo, Pairs};
 use super::Kind::{Delete, Expire, Read, ReadExpiry, Write};
-use super::expiry::Unit::{Milliseconds, Seconds, UnixMilliseconds, UnixSeconds};
+use super::expiry::TimeUnit::{Milliseconds, Seconds, UnixMilliseconds, UnixSeconds};
 use super::{Call, KeyLayout, Kind, Op, Outcome, expiry, generic, hash, lcs, set, string};
 
 const fn op(

@@ -1,10 +1,10 @@
--- Queues writes. The keys of a group are written together, and only if each is as `peek` found it.
+-- Queues writes. The keys of a bundle are written together, and only if each is as `peek` found it.
 --
 -- A proxy far from Redis would lose every race for a hot key. So the loser of a race gets the turn
--- on its group's keys, and the others stand back until its next call. A proxy that has to stand
+-- on its bundle's keys, and the others stand back until its next call. A proxy that has to stand
 -- back gives up its own turns, so that two never wait for each other.
 --
--- Arguments: the proxy's name and the backlog's limit. Then for each key its group, the stamp or
+-- Arguments: the proxy's name and the backlog's limit. Then for each key its bundle, the stamp or
 -- ticket that was seen, and the new entry: '' for none, or '-' only to drop the copy.
 -- Returns a verdict for each key.
 
@@ -28,13 +28,13 @@ end
 local entries, tickets = read_entries(), call('HMGET', TICKETS, unpack(keys))
 local verdict_of, growth_of = {}, {}
 for i = 1, #keys do
-  local group, entry, turn = ARGV[3 * i + 2], entries[i], turns[i]
+  local bundle, entry, turn = ARGV[3 * i + 2], entries[i], turns[i]
   if turn and sub(turn, 1, 16) ~= me and tonumber(sub(turn, 17)) > now then
-    verdict_of[group] = STAND_BACK
+    verdict_of[bundle] = STAND_BACK
   elseif (entry and sub(entry, 1, 16) or tickets[i]) ~= ARGV[3 * i + 3] and holds('behind-enqueue-cas') then
-    verdict_of[group] = verdict_of[group] or CHANGED
+    verdict_of[bundle] = verdict_of[bundle] or CHANGED
   elseif not entry and #ARGV[3 * i + 4] > 1 then
-    growth_of[group] = (growth_of[group] or 0) + 1
+    growth_of[bundle] = (growth_of[bundle] or 0) + 1
   end
 end
 
@@ -43,13 +43,13 @@ local guards, verdicts, written, places, fresh = read_guards(), {}, {}, {}, {}
 local more_in_format_2 = 0
 clock = math.max(clock, now_us)
 for i, key in ipairs(keys) do
-  local group, entry = ARGV[3 * i + 2], ARGV[3 * i + 4]
-  if not verdict_of[group] then
-    local growth = growth_of[group] or 0
+  local bundle, entry = ARGV[3 * i + 2], ARGV[3 * i + 4]
+  if not verdict_of[bundle] then
+    local growth = growth_of[bundle] or 0
     local fits = growth == 0 or growth <= room
-    verdict_of[group], room = fits and QUEUED or FULL, fits and room - growth or room
+    verdict_of[bundle], room = fits and QUEUED or FULL, fits and room - growth or room
   end
-  verdicts[i] = verdict_of[group]
+  verdicts[i] = verdict_of[bundle]
   if verdicts[i] == QUEUED and entry ~= '' then
     drop(key, guards[i])
     if entry ~= '-' then

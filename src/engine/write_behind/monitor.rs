@@ -10,7 +10,7 @@ use super::queue::Backlog;
 use crate::failure::Failure;
 use crate::trust::Trust;
 
-pub struct Survey {
+pub struct QueueMonitor {
     pub trust: Arc<Trust>,
     pub connection: CurrentConnection,
     /// Someone is waiting for the queue to drain.
@@ -18,7 +18,7 @@ pub struct Survey {
     latest: ArcSwap<Backlog>,
 }
 
-impl Survey {
+impl QueueMonitor {
     pub fn new(trust: &Arc<Trust>) -> Self {
         let (connection, drain_wanted, latest) = Default::default();
         Self { trust: trust.clone(), connection, drain_wanted, latest }
@@ -28,7 +28,7 @@ impl Survey {
         self.latest.load_full()
     }
 
-    pub async fn take(&self) -> Result<Arc<Backlog>, Failure> {
+    pub async fn refresh(&self) -> Result<Arc<Backlog>, Failure> {
         let links = self.trust.links()?;
         let backlog = Arc::new(Backlog::read(&links.home().link, &links.home().names).await?);
         self.connection.of(&links).note_clock(backlog.clock);

@@ -8,13 +8,13 @@ use bytes::Bytes;
 use super::part::PartId;
 use crate::store::new_token;
 
-pub struct Numbering {
+pub struct PartIds {
     series: Bytes,
     next: i64,
     given_back: Vec<i64>,
 }
 
-impl Numbering {
+impl PartIds {
     pub fn new() -> Self {
         Self { series: new_token().into(), next: 1, given_back: Vec::new() }
     }

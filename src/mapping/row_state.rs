@@ -10,51 +10,51 @@ use super::shape::{Assignments, RowChange};
 use crate::resp::parse_integer;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Knowledge {
+pub enum RowStatus {
     /// Not read yet, or since something that may have changed it.
     Unread,
     /// Another transaction has it.
-    Locked,
-    /// `row` is what Postgres has, or will have once `pending` is sent.
-    Exact,
-    /// Only Postgres can say what `pending` will make of it.
-    Unsure,
+    LockedByOther,
+    /// `row` is what Postgres has, or will have once `unsent` is sent.
+    Known,
+    /// Only Postgres can say what `unsent` will make of it.
+    Unpredictable,
 }
 
 /// A change that has not been sent. An expired row is deleted and then inserted.
 #[derive(Debug, Default)]
-pub struct Pending {
+pub struct UnsentChange {
     pub delete: bool,
     pub insert: Option<Assignments>,
     pub update: Option<Assignments>,
 }
 
 #[derive(Debug)]
-pub struct Slot {
+pub struct RowState {
     pub lookup: Arc<Lookup>,
     pub key: Vec<Bytes>,
-    pub knowledge: Knowledge,
+    pub status: RowStatus,
     pub row: Option<Row>,
     pub version: u32,
     /// Whether nobody else can change it before the commit.
-    pub held: bool,
-    pub pending: Option<Pending>,
+    pub locked_by_us: bool,
+    pub unsent: Option<UnsentChange>,
     pub written: bool,
     /// The size of its latest change.
     pub assigned_bytes: usize,
 }
 
-impl Slot {
+impl RowState {
     pub fn new(lookup: Arc<Lookup>, key: Vec<Bytes>) -> Self {
-        let knowledge = Knowledge::Unread;
+        let status = RowStatus::Unread;
         Self {
             lookup,
             key,
-            knowledge,
+            status,
             row: None,
             version: 0,
-            held: false,
-            pending: None,
+            locked_by_us: false,
+            unsent: None,
             written: false,
             assigned_bytes: 0,
         }
@@ -67,8 +67,8 @@ impl Slot {
         let cells = match change {
             RowChange::Assign(cells) => cells,
             RowChange::Delete => {
-                self.pending = Some(Pending { delete: exists, ..Pending::default() });
-                self.knowledge = Knowledge::Unsure;
+                self.unsent = Some(UnsentChange { delete: exists, ..UnsentChange::default() });
+                self.status = RowStatus::Unpredictable;
                 return;
             }
         };
@@ -77,12 +77,11 @@ impl Slot {
         if predictable {
             cells.iter().for_each(|cell| self.predict(cell));
         } else {
-            self.knowledge = Knowledge::Unsure;
+            self.status = RowStatus::Unpredictable;
         }
-        let pending = self.pending.get_or_insert_default();
-        pending.delete |= expired;
-        let list =
-            if exists && !pending.delete { &mut pending.update } else { &mut pending.insert };
+        let unsent = self.unsent.get_or_insert_default();
+        unsent.delete |= expired;
+        let list = if exists && !unsent.delete { &mut unsent.update } else { &mut unsent.insert };
         let list = list.get_or_insert_default();
         let fields = &self.lookup.relation.fields;
         for cell in cells {
@@ -92,26 +91,24 @@ impl Slot {
         list.sort_by_key(|cell| cell.0);
     }
 
-    /// Whether `pending` sets nothing but the map's `ignore_columns`.
+    /// Whether `unsent` sets nothing but the map's `ignore_columns`.
     pub fn is_ignored_by(&self, dependent: &Dependent) -> bool {
         let relation = &self.lookup.relation;
         let ignored =
             |cell: &(usize, _)| dependent.ignores(relation.column_of(cell.0).name.as_bytes());
-        let is_harmless = |pending: &Pending| {
-            !pending.delete
-                && pending.insert.is_none()
-                && pending.update.iter().flatten().all(ignored)
+        let is_harmless = |unsent: &UnsentChange| {
+            !unsent.delete && unsent.insert.is_none() && unsent.update.iter().flatten().all(ignored)
         };
-        dependent.ignores_columns() && self.pending.as_ref().is_none_or(is_harmless)
+        dependent.ignores_columns() && self.unsent.as_ref().is_none_or(is_harmless)
     }
 
-    /// Whether sending `pending` may change other rows, or this one again.
+    /// Whether sending `unsent` may change other rows, or this one again.
     pub fn has_side_effects(&self) -> bool {
         let relation = &self.lookup.relation;
         let constrained =
             |cells: &Assignments| cells.iter().any(|c| relation.column_of(c.0).constrained);
-        self.pending.as_ref().is_some_and(|pending| {
-            let may_cascade = pending.delete || pending.update.as_ref().is_some_and(constrained);
+        self.unsent.as_ref().is_some_and(|unsent| {
+            let may_cascade = unsent.delete || unsent.update.as_ref().is_some_and(constrained);
             relation.table.has_triggers || relation.table.cascades && may_cascade
         })
     }
@@ -140,9 +137,9 @@ impl Slot {
     /// An integer reads the same as text and as JSON.
     fn predict(&mut self, (assigned, cell): &(usize, Option<Bytes>)) {
         let fields = &self.lookup.relation.fields;
-        for (field, slot) in fields.iter().zip(self.row.iter_mut().flatten()) {
+        for (field, current) in fields.iter().zip(self.row.iter_mut().flatten()) {
             if field.column == fields[*assigned].column {
-                slot.clone_from(cell);
+                current.clone_from(cell);
             }
         }
     }

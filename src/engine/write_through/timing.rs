@@ -6,41 +6,47 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 /// A batch that takes longer than this no longer holds up the next.
-pub const TURN: Duration = Duration::from_millis(3);
+pub const MAX_TURN: Duration = Duration::from_millis(3);
 /// Clients that are answered together tend to come back together, within this time.
-const RETURN: Duration = Duration::from_millis(1);
-const CROWD: usize = 16;
+const CLIENT_RETURN_TIME: Duration = Duration::from_millis(1);
+const LARGE_BATCH: usize = 16;
 
 #[derive(Default)]
-pub struct Pace {
+pub struct BatchTiming {
     last_start: Option<Instant>,
     /// Whether the last batch has yet to send its COMMIT.
     has_turn: bool,
     /// How many jobs the batches in flight have.
-    under_way: usize,
+    jobs_in_flight: usize,
     /// The size of a crowd that has been answered since the last start, and when.
     answered: Option<(usize, Instant)>,
 }
 
-impl Pace {
+impl BatchTiming {
     /// Until when these many jobs wait, unless more come or a batch moves on.
     pub fn held_until(&self, waiting: usize, now: Instant) -> Option<Instant> {
-        let behind = self.last_start.filter(|_| self.has_turn || waiting < self.under_way);
+        let behind = self.last_start.filter(|_| self.has_turn || waiting < self.jobs_in_flight);
         // Otherwise the first of a crowd gets a commit to itself, and the rest wait it out.
-        let ahead = self.answered.filter(|(crowd, _)| waiting < crowd / 2);
-        let until = behind.map(|start| start + TURN).max(ahead.map(|(_, end)| end + RETURN));
+        let ahead = self.answered.filter(|(answered, _)| waiting < answered / 2);
+        let until = behind
+            .map(|start| start + MAX_TURN)
+            .max(ahead.map(|(_, end)| end + CLIENT_RETURN_TIME));
         until.filter(|&until| until > now)
     }
 
     /// How many jobs the next batch takes, beside those for the same rows. Half a large crowd can
     /// commit while the other half is being prepared.
-    pub fn share(&self, waiting: usize) -> usize {
-        if self.under_way == 0 && waiting >= 2 * CROWD { waiting / 2 } else { usize::MAX }
+    pub fn max_jobs(&self, waiting: usize) -> usize {
+        if self.jobs_in_flight == 0 && waiting >= 2 * LARGE_BATCH {
+            waiting / 2
+        } else {
+            usize::MAX
+        }
     }
 
     pub fn start(&mut self, jobs: usize, now: Instant) {
         (self.last_start, self.has_turn, self.answered) = (Some(now), true, None);
-        self.under_way += jobs;
+        self.jobs_in_flight += jobs;
     }
 
     /// Returns whether the batch that began at `start` had the turn.
@@ -49,8 +55,8 @@ impl Pace {
     }
 
     pub fn end(&mut self, jobs: usize, now: Instant) {
-        self.under_way -= jobs;
-        if jobs >= CROWD {
+        self.jobs_in_flight -= jobs;
+        if jobs >= LARGE_BATCH {
             self.answered = Some((jobs, now));
         }
     }
@@ -62,27 +68,27 @@ mod tests {
 
     #[test]
     fn a_lone_client_never_waits() {
-        let (mut pace, now) = (Pace::default(), Instant::now());
+        let (mut timing, now) = (BatchTiming::default(), Instant::now());
         for _ in 0..3 {
-            assert_eq!(pace.held_until(1, now), None);
-            pace.start(1, now);
-            pace.pass_turn(now);
-            pace.end(1, now);
+            assert_eq!(timing.held_until(1, now), None);
+            timing.start(1, now);
+            timing.pass_turn(now);
+            timing.end(1, now);
         }
     }
 
     #[test]
     fn a_few_jobs_wait_for_a_crowd_but_not_for_long() {
-        let (mut pace, now) = (Pace::default(), Instant::now());
-        pace.start(40, now);
-        assert_eq!(pace.held_until(40, now), Some(now + TURN));
-        pace.pass_turn(now);
-        assert_eq!(pace.held_until(40, now), None);
-        assert_eq!(pace.held_until(39, now), Some(now + TURN));
-        assert_eq!(pace.held_until(1, now + TURN), None);
-        pace.end(40, now);
-        assert_eq!(pace.held_until(20, now), None);
-        assert_eq!(pace.held_until(19, now), Some(now + RETURN));
-        assert_eq!(pace.held_until(1, now + RETURN), None);
+        let (mut timing, now) = (BatchTiming::default(), Instant::now());
+        timing.start(40, now);
+        assert_eq!(timing.held_until(40, now), Some(now + MAX_TURN));
+        timing.pass_turn(now);
+        assert_eq!(timing.held_until(40, now), None);
+        assert_eq!(timing.held_until(39, now), Some(now + MAX_TURN));
+        assert_eq!(timing.held_until(1, now + MAX_TURN), None);
+        timing.end(40, now);
+        assert_eq!(timing.held_until(20, now), None);
+        assert_eq!(timing.held_until(19, now), Some(now + CLIENT_RETURN_TIME));
+        assert_eq!(timing.held_until(1, now + CLIENT_RETURN_TIME), None);
     }
 }

@@ -19,14 +19,14 @@ pub enum Format {
 }
 
 #[derive(Clone, Debug)]
-pub enum Pending {
+pub enum QueueEntry {
     /// Also a row with nothing to send yet.
     Format1(format1::Entry),
     Format2(format2::Entry),
 }
 
 /// What a batch of writes must know of the queue as a whole.
-pub struct Terms {
+pub struct QueueContext {
     /// For keys that are not in format 2 already.
     pub format: Format,
     pub clock: i64,
@@ -44,20 +44,20 @@ pub struct Write {
 
 /// What a delivery must do to a row.
 #[derive(Clone, Default)]
-pub struct Unsent {
+pub struct RowWrite {
     pub deletes: bool,
     /// The cells to write after that, or `None` if no row is to be written.
     pub cells: Option<Assignments>,
 }
 
-impl Pending {
+impl QueueEntry {
     /// A row with nothing to send yet.
     pub fn of(row: Option<Row>) -> Self {
         Self::Format1(format1::Entry::of(row))
     }
 
     /// The entry in what `peek` found, if it is one, for commands to use.
-    pub fn in_full(key: &Key, found: &Bytes) -> Option<Result<Self, String>> {
+    pub fn decode_complete(key: &Key, found: &Bytes) -> Option<Result<Self, String>> {
         let whole = || Self::decode(key, found).filter(|pending| !pending.is_partial());
         (found.len() > STAMP).then(|| {
             whole().ok_or_else(|| {
@@ -104,18 +104,18 @@ impl Pending {
         }
     }
 
-    pub fn write(&mut self, key: &Key, write: Write, terms: &Terms) {
-        if let (Self::Format1(entry), Format::Two) = (&mut *self, terms.format) {
+    pub fn write(&mut self, key: &Key, write: Write, context: &QueueContext) {
+        if let (Self::Format1(entry), Format::Two) = (&mut *self, context.format) {
             let unsent = entry.unsent();
-            *self = Self::Format2(format2::Entry::new(entry.row.take(), unsent, terms));
+            *self = Self::Format2(format2::Entry::new(entry.row.take(), unsent, context));
         }
         match self {
             Self::Format1(entry) => entry.change(key, write.change, write.expired),
             Self::Format2(entry) => {
                 if write.expired {
-                    entry.change(key, RowChange::Delete, false, terms);
+                    entry.change(key, RowChange::Delete, false, context);
                 }
-                entry.change(key, write.change, write.increments, terms);
+                entry.change(key, write.change, write.increments, context);
             }
         }
     }
@@ -137,7 +137,7 @@ impl Pending {
     }
 }
 
-impl Unsent {
+impl RowWrite {
     /// What the parts make of the row as Postgres has it now. The error says why they cannot be made.
     pub fn of_parts(key: &Key, parts: &[Part], mut row: Option<Row>) -> Result<Self, String> {
         let (mut deletes, mut fields) = (false, Vec::new());

@@ -4,19 +4,20 @@ use std::borrow::Cow;
 
 use super::map::{Key, Map};
 use super::ops::{Edit, Keys, Kind, Op, Value};
-use crate::resp::{Command, Writer};
+use crate::resp::{Args, Command, Writer};
 
 #[derive(Debug)]
-pub struct Step {
+pub struct MappedCommand {
     pub op: &'static Op,
-    pub command: Command,
+    /// As the client sent it, less any plain keys.
+    pub raw: Command,
     /// One for each key of the command, in order.
     pub keys: Vec<Key>,
 }
 
 #[derive(Debug)]
-pub struct Unit {
-    pub steps: Vec<Step>,
+pub struct AtomicGroup {
+    pub commands: Vec<MappedCommand>,
     pub watched: Vec<(Key, Watch)>,
     /// Whether the replies are those of EXEC.
     pub is_multi: bool,
@@ -49,7 +50,7 @@ pub fn watched_version(row_version: u32, has_value: bool) -> u32 {
 
 /// What a command can do to a key of a map.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Reach {
+pub enum WriteScope {
     Nothing,
     /// It may evict the copy or set its life.
     Copy,
@@ -58,18 +59,18 @@ pub enum Reach {
 
 impl Map {
     /// The error is for a command that the map does not allow.
-    pub fn reach(&self, op: &Op) -> Result<Reach, String> {
+    pub fn write_scope(&self, op: &Op) -> Result<WriteScope, String> {
         Ok(match op.kind {
-            Kind::Read | Kind::ReadExpiry => Reach::Nothing,
+            Kind::Read | Kind::ReadExpiry => WriteScope::Nothing,
             Kind::Write if !self.writes_rows() => {
                 return Err(format!(
                     "ERR map '{}' has mode = \"{}\", so '{}' cannot write it",
                     self.config.key, self.config.mode, op.name
                 ));
             }
-            Kind::Write => Reach::Row,
-            Kind::Delete | Kind::Expire if self.deletes_rows() => Reach::Row,
-            Kind::Delete | Kind::Expire => Reach::Copy,
+            Kind::Write => WriteScope::Row,
+            Kind::Delete | Kind::Expire if self.deletes_rows() => WriteScope::Row,
+            Kind::Delete | Kind::Expire => WriteScope::Copy,
         })
     }
 
@@ -79,14 +80,18 @@ impl Map {
     }
 }
 
-impl Step {
+impl MappedCommand {
+    pub fn args(&self) -> Args<'_> {
+        self.raw.args()
+    }
+
     pub fn is_blind(&self) -> bool {
-        self.op.is_blind(self.command.args())
+        self.op.is_blind(self.args())
     }
 
     /// Whether it never leaves a missing key missing, except by an error of its own.
     pub fn creates_missing_key(&self) -> bool {
-        let args = self.command.args();
+        let args = self.args();
         match self.op.name {
             "set" => !(3..args.len()).any(|at| args.is(at, "xx") || args.is(at, "ifeq")),
             "cas" | "hdel" | "hgetdel" | "setrange" => false,
@@ -94,20 +99,20 @@ impl Step {
         }
     }
 
-    pub fn reach(&self) -> Reach {
-        let reaches = self.keys.iter().filter_map(|key| key.map.reach(self.op).ok());
-        reaches.max().unwrap_or(Reach::Nothing)
+    pub fn write_scope(&self) -> WriteScope {
+        let scopes = self.keys.iter().filter_map(|key| key.map.write_scope(self.op).ok());
+        scopes.max().unwrap_or(WriteScope::Nothing)
     }
 }
 
-impl Unit {
-    pub fn single(step: Step) -> Self {
-        Self { steps: vec![step], watched: Vec::new(), is_multi: false }
+impl AtomicGroup {
+    pub fn single(command: MappedCommand) -> Self {
+        Self { commands: vec![command], watched: Vec::new(), is_multi: false }
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &Key> {
         let watched = self.watched.iter().map(|(key, _)| key);
-        self.steps.iter().flat_map(|step| &step.keys).chain(watched)
+        self.commands.iter().flat_map(|command| &command.keys).chain(watched)
     }
 
     /// The watched keys that have a mark.
@@ -116,28 +121,29 @@ impl Unit {
     }
 
     pub fn is_blind(&self) -> bool {
-        self.watched.is_empty() && self.steps.iter().all(Step::is_blind)
+        self.watched.is_empty() && self.commands.iter().all(MappedCommand::is_blind)
     }
 
     /// Writes what goes before the replies of its commands.
     pub fn open_reply(&self, out: &mut Writer) {
         if self.is_multi {
-            out.array(self.steps.len());
+            out.array(self.commands.len());
         }
     }
 
     /// Whether the cache alone cannot serve it.
     pub fn needs_transaction(&self) -> bool {
-        let needs_row = |step: &Step| {
-            step.reach() == Reach::Row || step.keys.iter().any(|k| k.map.needs_row_to_read(step.op))
+        let needs_row = |command: &MappedCommand| {
+            command.write_scope() == WriteScope::Row
+                || command.keys.iter().any(|k| k.map.needs_row_to_read(command.op))
         };
-        !self.watched.is_empty() || self.steps.iter().any(needs_row)
+        !self.watched.is_empty() || self.commands.iter().any(needs_row)
     }
 }
 
 /// A key as one command sees it.
 #[derive(Clone, Copy)]
-pub struct Seen<'a> {
+pub struct KeyState<'a> {
     pub value: Option<&'a Value>,
     pub expires_at: Option<i64>,
     /// Equal for two mentions of one key.
@@ -145,22 +151,22 @@ pub struct Seen<'a> {
 }
 
 /// The keys of one command.
-pub struct View<'a> {
-    pub keys: &'a [Seen<'a>],
+pub struct KeyStates<'a> {
+    pub keys: &'a [KeyState<'a>],
     pub now_ms: i64,
 }
 
-impl View<'_> {
+impl KeyStates<'_> {
     pub fn run(
         &self,
-        step: &Step,
+        command: &MappedCommand,
         out: &mut Writer,
     ) -> Result<Vec<(usize, Edit)>, Cow<'static, str>> {
-        step.op.run(step.command.args(), self, out)
+        command.op.run(command.args(), self, out)
     }
 }
 
-impl Keys for View<'_> {
+impl Keys for KeyStates<'_> {
     fn now_ms(&self) -> i64 {
         self.now_ms
     }
