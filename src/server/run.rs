@@ -8,8 +8,8 @@ use super::routing::{Class, Policy};
 use crate::copies::local_reads::{KeyRef, Read};
 use crate::engine::aside::AsideCommand;
 use crate::failure::Failure;
+use crate::mapping::group::{AtomicGroup, MappedCommand};
 use crate::mapping::ops::{Keys, Op, Value};
-use crate::mapping::unit::{Step, Unit};
 use crate::redis::commands::{CommandInfo, Role};
 use crate::resp::{Args, ReplyScanner, Writer};
 use crate::store::MAX_KEYS;
@@ -35,7 +35,7 @@ pub struct Run<'a> {
     pub groups: Vec<Range<usize>>,
     /// How many of `members` go to Redis.
     pub forwards: usize,
-    pub writes: Vec<Unit>,
+    pub writes: Vec<AtomicGroup>,
     pub asides: Vec<AsideCommand<'a>>,
     /// Saves a lookup, since a pipeline mostly repeats one command.
     last_command: Option<(&'a [u8], &'a CommandInfo)>,
@@ -107,8 +107,8 @@ impl<'a> Run<'a> {
                     run.group(known);
                 }
                 Class::Write(op) if run.members.is_empty() => {
-                    let step = run.step(op, args);
-                    run.writes.push(Unit::single(step));
+                    let command = run.mapped_command(op, args);
+                    run.writes.push(AtomicGroup::single(command));
                 }
                 Class::Other if may_read && limits.may_take_multi && run.take_multi(info, args) => {
                 }
@@ -176,9 +176,9 @@ impl<'a> Run<'a> {
         Some(info)
     }
 
-    fn step(&mut self, op: &'static Op, args: Args) -> Step {
+    fn mapped_command(&mut self, op: &'static Op, args: Args) -> MappedCommand {
         let keys = self.wanted.drain(..).map(|key| key.to_key()).collect();
-        Step { op, command: args.to_command(), keys }
+        MappedCommand { op, raw: args.to_command(), keys }
     }
 
     fn may_take_aside(&self, next: &AsideCommand) -> bool {

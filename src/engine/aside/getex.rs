@@ -10,9 +10,9 @@ use super::command::AsideCommand;
 use super::reader::Reader;
 use super::renewals::{Renewals, can_defer};
 use crate::copies::local_reads;
+use crate::mapping::group::{KeyState, KeyStates};
 use crate::mapping::map::Key;
 use crate::mapping::ops::{Edit, Value};
-use crate::mapping::unit::{Seen, View};
 use crate::resp::{Protocol, Writer};
 use crate::trust::{Entry, unix_millis};
 
@@ -25,10 +25,10 @@ pub async fn getex(
     let (op, named, now_ms) = (command.info.op?, command.keys.first()?, unix_millis());
     let key = &Key { map: named.route.map.as_ref().ok()?.clone(), name: named.name.clone() };
     let run = |value: Option<&Value>| {
-        let keys = &[Seen { value, expires_at: Some(now_ms), identity: 0 }];
+        let keys = &[KeyState { value, expires_at: Some(now_ms), identity: 0 }];
         let mut reply = Vec::new();
         let mut out = Writer::new(&mut reply, protocol);
-        let edits = op.run(command.args(), &View { keys, now_ms }, &mut out);
+        let edits = op.run(command.args(), &KeyStates { keys, now_ms }, &mut out);
         let edits = edits.inspect_err(|error| out.error(error)).ok();
         (Bytes::from(reply), edits)
     };

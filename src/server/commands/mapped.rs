@@ -1,7 +1,7 @@
 //! Runs a command on keys that stand for rows, and its part for Redis if it names other keys too.
 
 use super::{aside, plain, tracking};
-use crate::mapping::unit::Unit;
+use crate::mapping::group::AtomicGroup;
 use crate::redis::commands::CommandInfo;
 use crate::server::connection::{CommandResult, Relay, Session};
 use crate::server::routing::{Policy, Split};
@@ -13,12 +13,12 @@ pub async fn run(
     relay: &mut Relay,
     policy: &Policy,
     info: &CommandInfo,
-    Split { step, plain }: Split,
+    Split { mapped: command, plain }: Split,
 ) -> CommandResult {
     relay.drain(session).await?;
-    let unit = Unit::single(step);
-    tracking::track_rows(&shared.engine, session, relay, &unit).await?;
-    let reply = shared.engine.execute(policy.keys.schema.clone(), unit, session.protocol()).await;
+    let group = AtomicGroup::single(command);
+    tracking::track_rows(&shared.engine, session, relay, &group).await?;
+    let reply = shared.engine.execute(policy.keys.schema.clone(), group, session.protocol()).await;
     let Some((command, join)) = plain.filter(|_| !reply.starts_with(b"-")) else {
         relay.reply(session, |out| out.raw(&reply));
         return Ok(());

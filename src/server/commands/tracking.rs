@@ -3,38 +3,42 @@
 
 use crate::engine::Engine;
 use crate::engine::aside::AsideCommand;
+use crate::mapping::group::{AtomicGroup, WriteScope};
 use crate::mapping::map::Key;
-use crate::mapping::unit::{Reach, Unit};
 use crate::redis::commands::Role;
 use crate::server::connection::{DedicatedConnection, Expect, Hangup, Relay, Session};
 
-/// Has Redis track the keys that `unit` is about to read.
+/// Has Redis track the keys that `group` is about to read.
 pub async fn track_rows(
     engine: &Engine,
     session: &Session,
     relay: &mut Relay,
-    unit: &Unit,
+    group: &AtomicGroup,
 ) -> Result<(), Hangup> {
     if !session.tracking {
         return Ok(());
     }
-    let reads: Vec<_> = unit.steps.iter().filter(|step| step.reach() == Reach::Nothing).collect();
+    let reads: Vec<_> = group
+        .commands
+        .iter()
+        .filter(|command| command.write_scope() == WriteScope::Nothing)
+        .collect();
     let Some((last, earlier)) = reads.split_last() else { return Ok(()) };
     // Cache the rows first. Storing them later would invalidate the very read that loaded them.
-    let rows: Vec<_> = reads.iter().flat_map(|step| &step.keys).map(Into::into).collect();
+    let rows: Vec<_> = reads.iter().flat_map(|command| &command.keys).map(Into::into).collect();
     engine.read(&rows, &[], &session.misses).await;
     // All in one write, so that no invalidation comes between them and overtakes the reply.
     if let Some(dedicated) = relay.redis.dedicated_mut() {
-        for step in earlier {
+        for command in earlier {
             repeat_caching(session, dedicated);
-            dedicated.send(step.command.args().bytes(), Expect::MUTED);
+            dedicated.send(command.args().bytes(), Expect::MUTED);
         }
         repeat_caching(session, dedicated);
     }
-    let _ = relay.ask(session, last.command.args().bytes()).await?;
-    for step in reads {
-        let args = step.command.args();
-        for (key, position) in step.keys.iter().zip(step.op.key_positions(args.len())) {
+    let _ = relay.ask(session, last.args().bytes()).await?;
+    for command in reads {
+        let args = command.args();
+        for (key, position) in command.keys.iter().zip(command.op.key_positions(args.len())) {
             engine.tracking.track(key, &args[position]);
         }
     }

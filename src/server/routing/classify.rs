@@ -3,8 +3,8 @@
 use super::policy::Policy;
 use crate::copies::local_reads::KeyRef;
 use crate::engine::aside;
+use crate::mapping::group::WriteScope;
 use crate::mapping::ops::Op;
-use crate::mapping::unit::Reach;
 use crate::redis::commands::{CommandInfo, Role};
 use crate::resp::Args;
 
@@ -73,13 +73,16 @@ impl Class {
             let expected = op.key_positions(args.len()).len();
             can_answer && op.arity_fits(args.len()) && keys.len() == named && named == expected
         });
-        let all_reach = |op, reach| {
-            keys.iter().all(|key| key.map.reach(op) == Ok(reach) && !key.map.needs_row_to_read(op))
+        let all_have_scope = |op, write_scope| {
+            keys.iter().all(|key| {
+                key.map.write_scope(op) == Ok(write_scope) && !key.map.needs_row_to_read(op)
+            })
         };
         match op {
-            Some(op) if all_reach(op, Reach::Nothing) => Self::Read(op),
+            Some(op) if all_have_scope(op, WriteScope::Nothing) => Self::Read(op),
             Some(op)
-                if all_reach(op, Reach::Row) && keys[0].map.check_arguments(op, args).is_ok() =>
+                if all_have_scope(op, WriteScope::Row)
+                    && keys[0].map.check_arguments(op, args).is_ok() =>
             {
                 Self::Write(op)
             }

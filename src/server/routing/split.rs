@@ -1,14 +1,14 @@
 //! Splits a command that names both mapped and plain keys, and joins the two replies. No I/O.
 
 use super::errors::wrong_arity;
+use crate::mapping::group::MappedCommand;
 use crate::mapping::map::Key;
 use crate::mapping::ops::Op;
-use crate::mapping::unit::Step;
 use crate::redis::commands::PerKey;
 use crate::resp::{Args, Command, Writer, elements, parse_integer};
 
 pub struct Split {
-    pub step: Step,
+    pub mapped: MappedCommand,
     /// The part for Redis, if there is one.
     pub plain: Option<(Command, Join)>,
 }
@@ -33,7 +33,10 @@ impl Split {
         let mapped: Vec<_> = keys.iter().map(Option::is_some).collect();
         let keys = keys.into_iter().flatten().collect();
         if !mapped.contains(&false) {
-            return Ok(Self { step: Step { op, command: args.to_command(), keys }, plain: None });
+            return Ok(Self {
+                mapped: MappedCommand { op, raw: args.to_command(), keys },
+                plain: None,
+            });
         }
         let (join, args_per_key) = match per_key {
             Some(PerKey::Returns) => (Join::Interleave(mapped.clone()), 1),
@@ -49,7 +52,10 @@ impl Split {
                 .filter(|(at, _)| *at == 0 || mapped[(at - 1) / args_per_key] == wanted);
             Command::new(&kept.map(|(_, arg)| arg).collect::<Vec<_>>())
         };
-        Ok(Self { step: Step { op, command: part(true), keys }, plain: Some((part(false), join)) })
+        Ok(Self {
+            mapped: MappedCommand { op, raw: part(true), keys },
+            plain: Some((part(false), join)),
+        })
     }
 }
 

@@ -3,7 +3,7 @@
 use super::errors::{NOT_ATOMIC, lacks_map, no_meaning, wrong_arity};
 use super::policy::Policy;
 use super::split::Split;
-use crate::mapping::unit::Reach;
+use crate::mapping::group::WriteScope;
 use crate::redis::commands::{CommandInfo, Role};
 use crate::resp::Args;
 
@@ -70,10 +70,13 @@ impl Target {
             key.map.check_arguments(op, args)?;
         }
         let split = Split::new(op, info.properties.per_key, args, keys)?;
-        for key in &split.step.keys {
-            key.map.reach(op)?;
+        for key in &split.mapped.keys {
+            key.map.write_scope(op)?;
         }
-        if split.plain.is_some() && split.step.reach() == Reach::Row && !allow_non_atomic {
+        if split.plain.is_some()
+            && split.mapped.write_scope() == WriteScope::Row
+            && !allow_non_atomic
+        {
             return Err(NOT_ATOMIC.into());
         }
         Ok(Self::Mapped(split))

@@ -6,7 +6,7 @@ use super::multi::{Multi, Queued};
 use super::watch::Watches;
 use crate::engine::Engine;
 use crate::failure::Failure;
-use crate::mapping::unit::Unit;
+use crate::mapping::group::AtomicGroup;
 use crate::resp::{Args, Protocol, Writer, elements};
 use crate::server::commands::{aside, intercept, session, tracking};
 use crate::server::connection::{CommandResult, Hangup, RedisConnections, Relay, Session};
@@ -54,11 +54,11 @@ impl Exec {
         relay.drain(session).await?;
         let redis_aborted = self.on_redis
             && relay.redis.dedicated().is_none_or(|dedicated| dedicated.queue_failed());
-        let unit =
-            if aborted || redis_aborted { Err(ABORTED.into()) } else { self.take_unit(policy) };
-        match unit {
-            Ok(Some(unit)) if !watch_is_lost => {
-                let reply = self.run_parts(shared, session, relay, policy, unit, exec).await?;
+        let group =
+            if aborted || redis_aborted { Err(ABORTED.into()) } else { self.take_group(policy) };
+        match group {
+            Ok(Some(group)) if !watch_is_lost => {
+                let reply = self.run_parts(shared, session, relay, policy, group, exec).await?;
                 relay.reply(session, |out| out.raw(&reply));
                 Ok(())
             }
@@ -89,14 +89,14 @@ impl Exec {
     }
 
     /// The mapped part. `None` if a watch is known to have failed.
-    fn take_unit(&mut self, policy: &Policy) -> Result<Option<Unit>, String> {
-        let steps = self.multi.take_steps();
+    fn take_group(&mut self, policy: &Policy) -> Result<Option<AtomicGroup>, String> {
+        let commands = self.multi.take_mapped();
         // The user's rules may have changed while the transaction was open.
-        for step in &steps {
-            policy.authorise_as(&step.command.args().iter().collect::<Vec<_>>())?;
+        for command in &commands {
+            policy.authorise_as(&command.args().iter().collect::<Vec<_>>())?;
         }
         let watched = self.watches.rows(self.multi.schema());
-        Ok(watched.map(|watched| Unit { steps, watched, is_multi: true }))
+        Ok(watched.map(|watched| AtomicGroup { commands, watched, is_multi: true }))
     }
 
     /// Runs both parts, and returns the reply to EXEC.
@@ -106,17 +106,17 @@ impl Exec {
         session: &mut Session,
         relay: &mut Relay,
         policy: &Policy,
-        unit: Unit,
+        group: AtomicGroup,
         exec: Args<'_>,
     ) -> Result<Bytes, Hangup> {
         // The part that can still call the whole transaction off goes first.
         let writes_rows = self.multi.writes.rows;
         let rows_first = self.writes_to_redis()
-            && (!unit.watched.is_empty() || writes_rows && !self.watches.on_redis());
+            && (!group.watched.is_empty() || writes_rows && !self.watches.on_redis());
         let mapped;
         let plain;
         if rows_first {
-            mapped = run_on_rows(&shared.engine, policy, unit, session.protocol()).await;
+            mapped = run_on_rows(&shared.engine, policy, group, session.protocol()).await;
             if elements(&mapped).is_none() {
                 self.abandon(&mut relay.redis);
                 return Ok(mapped.into());
@@ -131,8 +131,8 @@ impl Exec {
                 Ok(replies) => replies,
                 Err(reply) => return Ok(reply),
             };
-            tracking::track_rows(&shared.engine, session, relay, &unit).await?;
-            mapped = run_on_rows(&shared.engine, policy, unit, session.protocol()).await;
+            tracking::track_rows(&shared.engine, session, relay, &group).await?;
+            mapped = run_on_rows(&shared.engine, policy, group, session.protocol()).await;
         }
         let plain = self.intercept_replies(shared, session, &mut relay.redis, &plain).await;
         Ok(self.join(&mapped, plain, session.protocol()).into())
@@ -241,9 +241,14 @@ impl Exec {
     }
 }
 
-async fn run_on_rows(engine: &Engine, policy: &Policy, unit: Unit, protocol: Protocol) -> Vec<u8> {
-    if unit.keys().next().is_none() {
+async fn run_on_rows(
+    engine: &Engine,
+    policy: &Policy,
+    group: AtomicGroup,
+    protocol: Protocol,
+) -> Vec<u8> {
+    if group.keys().next().is_none() {
         return b"*0\r\n".to_vec();
     }
-    engine.execute(policy.keys.schema.clone(), unit, protocol).await
+    engine.execute(policy.keys.schema.clone(), group, protocol).await
 }

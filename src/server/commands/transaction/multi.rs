@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::held::HeldCommands;
 use crate::config::Config;
+use crate::mapping::group::MappedCommand;
 use crate::mapping::schema::Schema;
-use crate::mapping::unit::Step;
 use crate::redis::commands::{CommandInfo, Role};
 use crate::resp::{Args, Command};
 use crate::server::connection::{DedicatedConnection, Expect};
@@ -24,7 +24,7 @@ pub struct Multi {
     /// The MULTI as the client spelled it, which MONITOR shows.
     opening: Vec<u8>,
     order: Vec<Queued>,
-    steps: Vec<Step>,
+    mapped: Vec<MappedCommand>,
     /// Redis mostly refuses such a command. If it does not, the command may write.
     has_unknown_command: bool,
     /// A subscription may have several replies, which shifts those of the commands after it.
@@ -59,7 +59,7 @@ impl Multi {
             aborted: false,
             opening: opening.bytes().to_vec(),
             order: Vec::new(),
-            steps: Vec::new(),
+            mapped: Vec::new(),
             has_unknown_command: false,
             subscribes: false,
             bytes: 0,
@@ -121,17 +121,17 @@ impl Multi {
     }
 
     /// `join` is set if the command has a part for Redis too.
-    pub(super) fn push_mapped(&mut self, step: Step, join: Option<Join>) {
+    pub(super) fn push_mapped(&mut self, command: MappedCommand, join: Option<Join>) {
         self.order.push(join.map_or(Queued::Mapped, Queued::Both));
-        self.steps.push(step);
+        self.mapped.push(command);
     }
 
     pub(super) fn order(&self) -> &[Queued] {
         &self.order
     }
 
-    pub(super) fn take_steps(&mut self) -> Vec<Step> {
-        std::mem::take(&mut self.steps)
+    pub(super) fn take_mapped(&mut self) -> Vec<MappedCommand> {
+        std::mem::take(&mut self.mapped)
     }
 
     /// Opens Redis's transaction, and sends it the held commands but for the last `except`.

@@ -1,7 +1,7 @@
 //! Queues a command in an open MULTI: here, in Redis, or in both.
 
 use super::multi::{Multi, Queued, Writes};
-use crate::mapping::unit::Reach;
+use crate::mapping::group::WriteScope;
 use crate::redis::commands::{CommandInfo, Role};
 use crate::resp::{self, Args, parse_integer};
 use crate::server::commands::intercept;
@@ -58,20 +58,20 @@ pub async fn queue_mapped(
     multi: &mut Multi,
     policy: &Policy,
     info: &CommandInfo,
-    Split { step, plain }: Split,
+    Split { mapped: command, plain }: Split,
 ) -> CommandResult {
-    let reach = step.reach();
+    let write_scope = command.write_scope();
     let writes = Writes {
-        rows: reach == Reach::Row,
-        plain: plain.is_some() && reach > Reach::Nothing,
+        rows: write_scope == WriteScope::Row,
+        plain: plain.is_some() && write_scope > WriteScope::Nothing,
         aside: false,
     };
-    multi.admit(&shared.config, writes, step.command.args().bytes().len())?;
+    multi.admit(&shared.config, writes, command.args().bytes().len())?;
     if let Some((command, _)) = &plain {
         let args = command.args();
         queue_for_redis(session, relay, multi, policy, Some(info), args, Answer::Dropped).await?;
     }
-    multi.push_mapped(step, plain.map(|(_, join)| join));
+    multi.push_mapped(command, plain.map(|(_, join)| join));
     relay.reply(session, |out| out.simple("QUEUED"));
     Ok(())
 }
