@@ -4,6 +4,7 @@ pub mod aside;
 mod explain;
 pub mod flushes;
 mod on_copies;
+mod outcome;
 mod read_through;
 mod watches;
 pub mod write_behind;
@@ -13,6 +14,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use self::aside::{Aside, ChangeLog, History, OpenMisses};
+pub use self::outcome::{Outcome, Replies, Reply};
 use self::read_through::{ReadThrough, Sources};
 use self::write_behind::{Overlay, WriteBehind};
 use self::write_through::WriteThrough;
@@ -22,9 +24,10 @@ use crate::copies::evictor::Evictor;
 use crate::copies::local_reads::{self, Fetch, KeyRef, Read};
 use crate::copies::marks::Marks;
 use crate::failure::Failure;
-use crate::mapping::group::{AtomicGroup, Watch};
+use crate::mapping::group::AtomicGroup;
 use crate::mapping::map::{Key, Map};
 use crate::mapping::schema::Schema;
+use crate::mapping::watch::Watch;
 use crate::resp::Protocol;
 use crate::rows::transaction::Transactions;
 use crate::store::MAX_KEYS;
@@ -122,41 +125,46 @@ impl Engine {
         local_reads::read(&self.backends.trust, &source, keys, groups).await
     }
 
-    /// Runs any group on rows, and returns its reply.
+    /// Runs any group whose keys stand for rows.
     pub async fn execute(
         &self,
         schema: Arc<Schema>,
         group: AtomicGroup,
         protocol: Protocol,
-    ) -> Vec<u8> {
+    ) -> Outcome {
         if group.needs_transaction() {
-            return self.write(schema, vec![group], protocol).await;
+            let mut outcomes = self.write(schema, vec![group], protocol).await;
+            return outcomes.pop().unwrap_or_else(|| {
+                Outcome::Failed(Failure::outcome_unknown("the write got no answer"))
+            });
         }
-        let reply =
-            on_copies::run_on_copies(&self.read_through, &self.evictor, &group, protocol).await;
-        reply.unwrap_or_else(|failure| failure.encode().into())
+        match on_copies::run_on_copies(&self.read_through, &self.evictor, &group, protocol).await {
+            Ok(replies) => Outcome::Ran(replies),
+            Err(failure) => Outcome::Failed(failure),
+        }
     }
 
-    /// Commits or queues the groups in order, as their maps say, and returns their replies.
+    /// Commits or queues the groups in order, as their maps say, and returns an outcome for each.
     pub async fn write(
         &self,
         schema: Arc<Schema>,
         groups: Vec<AtomicGroup>,
         protocol: Protocol,
-    ) -> Vec<u8> {
+    ) -> Vec<Outcome> {
         let is_queued =
             |group: &AtomicGroup| group.keys().any(|key| handler(&key.map) == Handler::Queue);
         if !groups.iter().any(is_queued) {
             return self.write_through.write(schema, groups, protocol).await;
         }
-        let (mut groups, mut replies) = (groups.into_iter().peekable(), Vec::new());
+        let mut outcomes = Vec::with_capacity(groups.len());
+        let mut groups = groups.into_iter().peekable();
         while let Some(first) = groups.next() {
             if !is_queued(&first) {
                 let mut run = vec![first];
                 run.extend(std::iter::from_fn(|| groups.next_if(|group| !is_queued(group))));
-                replies.extend(self.write_through.write(schema.clone(), run, protocol).await);
+                outcomes.extend(self.write_through.write(schema.clone(), run, protocol).await);
             } else if let Some(refusal) = write_behind::refusal(&first) {
-                replies.extend(refusal.encode());
+                outcomes.push(Outcome::Failed(refusal));
             } else {
                 let mut keys = first.keys().count();
                 let mut fits = |group: &AtomicGroup| {
@@ -165,10 +173,10 @@ impl Engine {
                 };
                 let mut run = vec![first];
                 run.extend(std::iter::from_fn(|| groups.next_if(&mut fits)));
-                replies.extend(self.write_behind.write(run, protocol).await);
+                outcomes.extend(self.write_behind.write(run, protocol).await);
             }
         }
-        replies
+        outcomes
     }
 
     /// Returns what EXEC must find for each key of a row.

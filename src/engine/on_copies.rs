@@ -1,40 +1,42 @@
 //! Commands that read, evict or retime copies, and touch no row.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use indexmap::IndexMap;
 
+use super::outcome::Replies;
 use super::read_through::ReadThrough;
 use crate::copies::evictor::Evictor;
 use crate::copies::local_reads::{self, KeyRef};
 use crate::failure::Failure;
-use crate::mapping::group::{AtomicGroup, KeyState, KeyStates, MappedCommand};
+use crate::mapping::group::AtomicGroup;
 use crate::mapping::map::Key;
 use crate::mapping::ops::Edit;
+use crate::mapping::run::{KeyState, KeyStates};
 use crate::resp::{Protocol, Writer};
-use crate::trust::{Entry, unix_millis};
+use crate::trust::unix_millis;
 
-/// Runs a group that needs no transaction, and returns its reply.
+/// Runs a group that needs no transaction.
 pub async fn run_on_copies(
     rows: &ReadThrough,
     evictor: &Evictor,
     group: &AtomicGroup,
     protocol: Protocol,
-) -> Result<Vec<u8>, Failure> {
-    let mut out = Vec::new();
-    let mut writer = Writer::new(&mut out, protocol);
-    group.open_reply(&mut writer);
-    let evicts = |command: &&MappedCommand| matches!(command.op.name, "del" | "unlink");
+) -> Result<Replies, Failure> {
+    let mut replies = Replies::new();
     // Loading a row only to evict it would be waste, and would fail while Postgres is down.
-    if group.commands.iter().all(|command| evicts(&command)) {
+    if group.commands.iter().all(|command| command.op.is_plain_delete) {
         for command in &group.commands {
-            writer.integer(evictor.evict(&command.keys).await?);
+            let evicted = evictor.evict(&command.keys).await?;
+            let mut reply = Vec::new();
+            Writer::new(&mut reply, protocol).integer(evicted);
+            replies.push(Ok(reply));
         }
-        return Ok(out);
+        return Ok(replies);
     }
-    // A read that follows an eviction must not find the copy, and all are read at one instant.
-    for command in group.commands.iter().filter(evicts) {
+    // All keys are read at one instant, and a read that follows a DEL must not find the old copy.
+    // So the evictions come first.
+    for command in group.commands.iter().filter(|command| command.op.is_plain_delete) {
         evictor.evict(&command.keys).await?;
     }
     let wanted: Vec<_> = group.keys().map(KeyRef::from).collect();
@@ -42,34 +44,42 @@ pub async fn run_on_copies(
     let reads =
         local_reads::read(&evictor.trust, rows, &wanted, std::slice::from_ref(&everything)).await;
     let entries = reads.into_iter().collect::<Result<Vec<_>, _>>()?;
-    let (mut entries, now_ms) = (entries.iter(), unix_millis());
-    let mut lives = IndexMap::new();
+    let mut entries = entries.iter();
+    let now_ms = unix_millis();
+    // Each distinct key, and the life that the commands so far have given its copy.
+    let mut lives = IndexMap::<_, (&Key, Option<Duration>)>::new();
     for command in &group.commands {
-        let see = |(key, entry): (_, _)| {
-            let (key, entry): (&Key, &Arc<Entry>) = (key, entry);
+        let mut keys = Vec::with_capacity(command.keys.len());
+        for (key, entry) in command.keys.iter().zip(entries.by_ref()) {
             let known = lives.entry(&key.name);
             let identity = known.index();
-            let life: Option<Duration> = known.or_insert((key, None)).1;
-            let set =
-                life.filter(|life| !life.is_zero()).map(|life| now_ms + life.as_millis() as i64);
-            KeyState {
-                value: entry.value.as_ref(),
-                expires_at: set.or(Some(entry.expires_at(now_ms))),
-                identity,
-            }
-        };
-        let seen: Vec<_> = command.keys.iter().zip(entries.by_ref()).map(see).collect();
-        let edits = KeyStates { keys: &seen, now_ms }.run(command, &mut writer);
-        for (nth, edit) in edits.inspect_err(|error| writer.error(error)).unwrap_or_default() {
-            lives[seen[nth].identity].1 = match edit {
-                Edit::Expire(expiry) => command.keys[nth].map.copy_life(expiry, now_ms),
-                _ => Some(Duration::ZERO),
+            let expires_at = match known.or_insert((key, None)).1 {
+                Some(life) if !life.is_zero() => now_ms + life.as_millis() as i64,
+                _ => entry.expires_at(now_ms),
             };
+            keys.push(KeyState {
+                value: entry.value.as_ref(),
+                expires_at: Some(expires_at),
+                identity,
+            });
+        }
+        let states = KeyStates { keys: &keys, now_ms };
+        match states.run(command, protocol) {
+            Ok((reply, edits)) => {
+                for (nth, edit) in edits {
+                    lives[keys[nth].identity].1 = match edit {
+                        Edit::Expire(expiry) => command.keys[nth].map.copy_life(expiry, now_ms),
+                        _ => Some(Duration::ZERO),
+                    };
+                }
+                replies.push(Ok(reply));
+            }
+            Err(error) => replies.push(Err(Failure::coded(error))),
         }
     }
     let lives: Vec<_> = lives.into_values().filter_map(|(key, life)| Some((key, life?))).collect();
     if !lives.is_empty() {
         evictor.set_lives(&lives).await?;
     }
-    Ok(out)
+    Ok(replies)
 }

@@ -6,8 +6,8 @@ use std::time::Instant;
 use super::read_through::ReadThrough;
 use crate::copies::marks::Marks;
 use crate::failure::Failure;
-use crate::mapping::group::Watch;
 use crate::mapping::map::Key;
+use crate::mapping::watch::Watch;
 use crate::sabotage;
 
 /// Returns what EXEC must find for each key.

@@ -12,7 +12,7 @@ use super::pattern::Pattern;
 use super::routing::key_rules;
 use super::schema::{Dependent, Route, Schema};
 use super::stats::Stats;
-use super::table::Table;
+use super::table::{FunctionVersion, Table};
 use crate::config::{Config, MapConfig, Shape, Source, TableName};
 
 pub type Tables = HashMap<TableName, Table>;
@@ -22,20 +22,13 @@ type Origin<'a> = (&'a Table, Vec<&'a str>);
 
 /// What Postgres says of a map's `where` and row policies.
 #[derive(Default, PartialEq, Eq)]
-pub struct Verdict {
+pub struct ConditionCheck {
     pub fault: Option<String>,
     /// The user's functions that they call.
     pub functions: Vec<FunctionVersion>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct FunctionVersion {
-    pub oid: u32,
-    /// The transaction that last defined it.
-    pub xmin: u32,
-}
-
-impl Verdict {
+impl ConditionCheck {
     /// The first fault is the one that is reported.
     pub fn refuse(&mut self, fault: String) {
         self.fault.get_or_insert(fault);
@@ -56,7 +49,7 @@ pub fn table_names(maps: &[MapConfig]) -> Vec<&TableName> {
 }
 
 /// A map that does not fit becomes a route that says why. `verdicts` are by the map's position.
-pub fn bind(config: &Config, tables: &Tables, verdicts: &HashMap<usize, Verdict>) -> Schema {
+pub fn bind(config: &Config, tables: &Tables, verdicts: &HashMap<usize, ConditionCheck>) -> Schema {
     let check = |(position, map)| match verdicts.get(&position).and_then(|v| v.fault.as_ref()) {
         Some(fault) => Err(fault.clone()),
         None => origins(map, config, tables),
@@ -154,8 +147,9 @@ fn field(relation: &Relation, name: &str, form: Form) -> usize {
     relation.fields.iter().position(|field| *field == wanted).expect("every field was collected")
 }
 
-/// All but the row itself that decides whether the map has it. For most maps that is nothing.
-fn surroundings(map: &MapConfig, table: &Table, functions: &[FunctionVersion]) -> String {
+/// For the fingerprint: the settings, policies and functions that decide which rows the map has.
+/// It is empty for most maps.
+fn condition_inputs(map: &MapConfig, table: &Table, functions: &[FunctionVersion]) -> String {
     let has_conditions = map.filter.is_some() || table.policies.is_some() && map.mode.loads_rows();
     if !has_conditions && !fit::expires_in_local_time(map, table) {
         return String::new();
@@ -269,8 +263,9 @@ impl Binder<'_> {
             self.config.local_cache.read_lease,
             origins.iter().map(|(table, key)| (&table.signature, key)).collect::<Vec<_>>(),
         ]);
-        let digest =
-            Sha256::digest(description.to_string() + &surroundings(map, origins[0].0, functions));
+        let digest = Sha256::digest(
+            description.to_string() + &condition_inputs(map, origins[0].0, functions),
+        );
         digest.iter().take(8).fold(0, |sum, &byte| sum << 8 | u64::from(byte))
     }
 }

@@ -1,11 +1,11 @@
 //! What a client asks of mapped keys at one instant: a command, or the commands of a MULTI.
 
-use std::borrow::Cow;
-
 use super::map::{Key, Map};
-use super::ops::{Edit, Keys, Kind, Op, Value};
-use crate::resp::{Args, Command, Writer};
+use super::ops::{Blindness, Kind, Op};
+use super::watch::Watch;
+use crate::resp::{Args, Command};
 
+/// A command, all of whose keys are mapped.
 #[derive(Debug)]
 pub struct MappedCommand {
     pub op: &'static Op,
@@ -15,37 +15,13 @@ pub struct MappedCommand {
     pub keys: Vec<Key>,
 }
 
+/// Commands that take effect together: a single command, or the mapped commands of a MULTI.
 #[derive(Debug)]
 pub struct AtomicGroup {
     pub commands: Vec<MappedCommand>,
     pub watched: Vec<(Key, Watch)>,
-    /// Whether the replies are those of EXEC.
+    /// Whether it comes from an EXEC.
     pub is_multi: bool,
-}
-
-/// What WATCH found for a key, and EXEC must find again.
-#[derive(Clone, Copy, Debug)]
-pub struct Watch {
-    /// 0 if there is no row.
-    pub version: u32,
-    /// Set if writes could bring the version back, as an insert and a delete do.
-    pub mark: Option<Mark>,
-}
-
-/// Stands for a token in Redis that such writes remove.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Mark(pub u64);
-
-impl Watch {
-    /// Whether a key that now has this version and this mark is unchanged.
-    pub fn holds(&self, version: u32, mark: Option<Mark>) -> bool {
-        version == self.version && (self.mark.is_none() || mark == self.mark)
-    }
-}
-
-/// The version of a key whose row exists. A row that expires changes it without a write.
-pub fn watched_version(row_version: u32, has_value: bool) -> u32 {
-    if has_value { row_version } else { (row_version ^ (1 << 31)).max(1) }
 }
 
 /// What a command can do to a key of a map.
@@ -74,7 +50,7 @@ impl Map {
         })
     }
 
-    /// A row's own expiry is not in its copy.
+    /// A copy does not hold its row's expiry, so TTL and its relatives must read the row.
     pub fn needs_row_to_read(&self, op: &Op) -> bool {
         op.kind == Kind::ReadExpiry && self.expires_at.is_some()
     }
@@ -85,18 +61,12 @@ impl MappedCommand {
         self.raw.args()
     }
 
-    pub fn is_blind(&self) -> bool {
-        self.op.is_blind(self.args())
+    pub fn blindness(&self) -> Blindness {
+        self.op.blindness(self.args())
     }
 
-    /// Whether it never leaves a missing key missing, except by an error of its own.
     pub fn creates_missing_key(&self) -> bool {
-        let args = self.args();
-        match self.op.name {
-            "set" => !(3..args.len()).any(|at| args.is(at, "xx") || args.is(at, "ifeq")),
-            "cas" | "hdel" | "hgetdel" | "setrange" => false,
-            _ => self.op.kind == Kind::Write,
-        }
+        self.op.creates_missing_key(self.args())
     }
 
     pub fn write_scope(&self) -> WriteScope {
@@ -121,13 +91,16 @@ impl AtomicGroup {
     }
 
     pub fn is_blind(&self) -> bool {
-        self.watched.is_empty() && self.commands.iter().all(MappedCommand::is_blind)
+        let is_blind = |command: &MappedCommand| command.blindness() != Blindness::NotBlind;
+        self.watched.is_empty() && self.commands.iter().all(is_blind)
     }
 
-    /// Writes what goes before the replies of its commands.
-    pub fn open_reply(&self, out: &mut Writer) {
-        if self.is_multi {
-            out.array(self.commands.len());
+    /// Adds its writes to the statistics of their maps.
+    pub fn count_writes(&self) {
+        let writes =
+            self.commands.iter().filter(|command| command.write_scope() == WriteScope::Row);
+        for key in writes.flat_map(|command| &command.keys) {
+            key.map.stats.writes.add(1);
         }
     }
 
@@ -138,48 +111,5 @@ impl AtomicGroup {
                 || command.keys.iter().any(|k| k.map.needs_row_to_read(command.op))
         };
         !self.watched.is_empty() || self.commands.iter().any(needs_row)
-    }
-}
-
-/// A key as one command sees it.
-#[derive(Clone, Copy)]
-pub struct KeyState<'a> {
-    pub value: Option<&'a Value>,
-    pub expires_at: Option<i64>,
-    /// Equal for two mentions of one key.
-    pub identity: usize,
-}
-
-/// The keys of one command.
-pub struct KeyStates<'a> {
-    pub keys: &'a [KeyState<'a>],
-    pub now_ms: i64,
-}
-
-impl KeyStates<'_> {
-    pub fn run(
-        &self,
-        command: &MappedCommand,
-        out: &mut Writer,
-    ) -> Result<Vec<(usize, Edit)>, Cow<'static, str>> {
-        command.op.run(command.args(), self, out)
-    }
-}
-
-impl Keys for KeyStates<'_> {
-    fn now_ms(&self) -> i64 {
-        self.now_ms
-    }
-
-    fn value(&self, nth: usize) -> Option<&Value> {
-        self.keys[nth].value
-    }
-
-    fn expires_at(&self, nth: usize) -> Option<i64> {
-        self.keys[nth].expires_at
-    }
-
-    fn identity(&self, nth: usize) -> usize {
-        self.keys[nth].identity
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::key_type::KeyType;
 use super::pattern::{Pattern, Placeholder};
-use super::schema::{Dependent, Route};
+use super::route::{Dependent, Route};
 
 /// Gives each hidden map a fault. Only maps whose column types are known can be judged.
 pub fn refuse_hidden_maps(routes: &mut [Route], dependents: &mut Vec<Dependent>) {

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::pattern::Pattern;
 use super::prefixes::Prefixes;
-use super::schema::Route;
+use super::route::Route;
 use crate::config::MapConfig;
 
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);

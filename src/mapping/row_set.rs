@@ -6,14 +6,17 @@ use std::time::Duration;
 use bytes::Bytes;
 use foldhash::HashMap;
 use indexmap::{IndexMap, IndexSet};
+use smallvec::SmallVec;
 
-use super::group::{KeyState, KeyStates, MappedCommand, WriteScope, watched_version};
+use super::group::{MappedCommand, WriteScope};
 use super::map::{Key, Lookup, Row};
-use super::ops::Value;
+use super::ops::{ErrorLine, Value};
 use super::row_state::{RowState, RowStatus};
+use super::run::{KeyEffect, KeyRow, run_on_rows};
 use super::schema::{Dependent, Schema};
 use super::shape::RowChange;
-use crate::resp::{Protocol, Writer};
+use super::watch::watched_version;
+use crate::resp::Protocol;
 use crate::sabotage;
 
 /// A short SETRANGE can make a large value, so a MULTI's own size does not bound what it writes.
@@ -23,24 +26,29 @@ pub struct RowSet<'a> {
     schema: &'a Schema,
     pub states: Vec<RowState>,
     index_by_key: HashMap<(usize, Vec<Bytes>), usize>,
-    /// The rows with a unsent change, in the order of their first one.
+    /// The rows with an unsent change, in the order that they were first changed.
     changed: Vec<usize>,
+    /// The lookups through which those changes were made.
     changed_through: Vec<Arc<Lookup>>,
+    /// Whether an unsent change may fire a trigger or a cascade.
     unsent_side_effects: bool,
     /// Once set, no row is known for certain as it will stand at the commit.
     had_side_effects: bool,
     /// Every key whose copy the transaction may outdate.
     affected: IndexMap<Bytes, Affected, foldhash::fast::RandomState>,
-    /// The keys that it changes in a way that their versions may not show to WATCH.
+    /// Keys whose change a row's version may not show. The commit removes their marks, so that
+    /// a WATCH on them fails.
     pub keys_to_unmark: IndexSet<Key, foldhash::fast::RandomState>,
-    /// The sum of that of the rows.
+    /// The size of the latest change to each row, summed.
     pub assigned_bytes: usize,
     pub now_ms: i64,
 }
 
 struct Affected {
     key: Key,
+    /// The row that decides the key's new value, if one does.
     index: Option<usize>,
+    /// The life that a command has given the key's copy.
     life: Option<Duration>,
 }
 
@@ -79,7 +87,7 @@ impl<'a> RowSet<'a> {
         )
     }
 
-    /// Returns the row of each key of `command`, and notes the keys that it is known to affect.
+    /// Returns the index of the row of each key of `command`, and notes the keys that it affects.
     pub fn register_command(&mut self, command: &MappedCommand) -> Vec<usize> {
         let index_of = |key: &Key| {
             let index = self.index_of(key);
@@ -108,8 +116,9 @@ impl<'a> RowSet<'a> {
         index
     }
 
-    /// Runs blind commands, each on rows of its own, as if those rows existed. That is enough for
-    /// an UPDATE, which saves locking them first. If it is not, this changes nothing and says so.
+    /// Runs blind commands as if their rows existed, so that an UPDATE can be sent without locking
+    /// and reading the rows first. No two commands may share a row. Returns false, with nothing
+    /// changed, if the rows must be read after all.
     pub fn try_blind(&mut self, run_commands: impl FnOnce(&mut Self)) -> bool {
         // An expired row is replaced, not updated.
         let may_expire = |affected: &Affected| affected.key.map.expires_at.is_some();
@@ -162,65 +171,50 @@ impl<'a> RowSet<'a> {
         watched_version(state.version, key.map.value(row, self.now_ms).is_some())
     }
 
-    /// Runs a command on rows that are known, and appends its reply.
+    /// Runs a command on rows whose status is `Known`, and returns its reply.
     pub fn run(
         &mut self,
         command: &MappedCommand,
         indexes: &[usize],
-        out: &mut Vec<u8>,
         protocol: Protocol,
-    ) {
-        let start = out.len();
-        if let Err(error) = self.try_run(command, indexes, &mut Writer::new(out, protocol)) {
-            out.truncate(start);
-            Writer::new(out, protocol).error(&error);
-        }
-    }
-
-    fn try_run(
-        &mut self,
-        command: &MappedCommand,
-        indexes: &[usize],
-        out: &mut Writer,
-    ) -> Result<(), String> {
+    ) -> Result<Vec<u8>, ErrorLine> {
         if self.assigned_bytes > MAX_ASSIGNED_BYTES {
             return Err("ERR the transaction has written over 1 GiB to rows; split it".into());
         }
-        let now_ms = self.now_ms;
-        let row = |nth: usize| self.states[indexes[nth]].row.as_ref();
-        let keys = || command.keys.iter().enumerate();
-        let values: Vec<_> = keys().map(|(nth, key)| key.map.value(row(nth)?, now_ms)).collect();
-        let seen = keys().map(|(nth, key)| KeyState {
-            value: values[nth].as_ref(),
-            expires_at: match row(nth).and_then(|row| key.map.row_expiry(row)) {
-                None if !key.map.deletes_rows() => Some(now_ms + self.life(key).as_millis() as i64),
-                of_the_row => of_the_row,
-            },
-            identity: indexes[nth].wrapping_add(key.map.fingerprint as usize),
-        });
-        let edits = KeyStates { keys: &seen.collect::<Vec<_>>(), now_ms }.run(command, out)?;
-
-        // A command applies whole or not at all, so every edit is checked before any is made.
-        let mut effects = Vec::with_capacity(edits.len());
-        for (nth, edit) in &edits {
-            let map = &command.keys[*nth].map;
-            let expired = row(*nth).is_some_and(|row| map.has_expired(row, now_ms));
-            let live_row = row(*nth).filter(|_| !expired);
-            let effect = map.effect(edit, &self.states[indexes[*nth]].key, live_row, now_ms)?;
-            effects.push((*nth, effect, expired, live_row.is_some()));
-        }
-        for (nth, effect, expired, exists) in effects {
+        let rows: SmallVec<[_; 2]> = command
+            .keys
+            .iter()
+            .zip(indexes)
+            .map(|(key, &index)| self.key_row(key, index))
+            .collect();
+        let (reply, effects) = run_on_rows(command, &rows, self.now_ms, protocol, |_, _| Ok(()))?;
+        drop(rows);
+        for KeyEffect { nth, effect, expired, has_live_row } in effects {
             let name = &command.keys[nth].name;
             if let Some((affected, life)) = self.affected.get_mut(name).zip(effect.copy_life) {
                 affected.life = Some(life);
             }
             match effect.row {
-                Some(RowChange::Assign(cells)) if exists && cells.is_empty() => {}
+                Some(RowChange::Assign(cells)) if has_live_row && cells.is_empty() => {}
                 Some(change) => self.change(indexes[nth], change, expired),
                 None => {}
             }
         }
-        Ok(())
+        Ok(reply)
+    }
+
+    fn key_row<'r>(&'r self, key: &'r Key, index: usize) -> KeyRow<'r> {
+        let state = &self.states[index];
+        let row = state.row.as_ref();
+        let expires_at = match row.and_then(|row| key.map.row_expiry(row)) {
+            None if !key.map.deletes_rows() => {
+                Some(self.now_ms + self.life(key).as_millis() as i64)
+            }
+            of_the_row => of_the_row,
+        };
+        // Two maps may share a row, and their keys are still distinct.
+        let identity = index.wrapping_add(key.map.fingerprint as usize);
+        KeyRow { map: &key.map, key_values: state.key.as_slice().into(), row, expires_at, identity }
     }
 
     pub fn change(&mut self, index: usize, change: RowChange, expired: bool) {
@@ -246,7 +240,8 @@ impl<'a> RowSet<'a> {
         }
     }
 
-    /// A key that loses its row looks as it did before it had one.
+    /// A missing key always has version 0, so WATCH cannot tell by versions alone that a row came
+    /// and went. This notes the keys that may lose their row, and those that have no versions.
     fn note_keys_to_unmark(&mut self, index: usize, change: &RowChange) {
         let (schema, RowState { lookup, row, .. }) = (self.schema, &self.states[index]);
         let (relation, Some(row)) = (&lookup.relation, row) else { return };
@@ -269,7 +264,8 @@ impl<'a> RowSet<'a> {
         &self.changed
     }
 
-    /// Whether the unsent changes hold no surprise, so that COMMIT can go in the same round trip.
+    /// Whether COMMIT can share a round trip with the unsent changes. It cannot if Postgres may
+    /// ignore one of them, or if their results may name further keys that need intents.
     pub fn can_commit_with_writes(&self) -> bool {
         let inserts =
             |&index: &usize| self.states[index].unsent.as_ref().is_some_and(|p| p.insert.is_some());
@@ -280,12 +276,15 @@ impl<'a> RowSet<'a> {
     /// Records what Postgres made of a row's unsent change.
     pub fn stored(&mut self, index: usize, row: Option<Row>) {
         let state = &mut self.states[index];
-        (state.row, state.locked_by_us, state.status) = (row, true, RowStatus::Known);
+        state.row = row;
+        state.locked_by_us = true;
+        state.status = RowStatus::Known;
         state.written = true;
         self.affect_keys_of_current(index);
     }
 
-    /// Ends a flush. What it may have changed unseen must be read again before it is used.
+    /// Notes that the changes were sent. Rows that they may have altered through a trigger, a
+    /// cascade or another lookup become unread.
     pub fn flushed(&mut self, succeeded: bool) {
         for index in self.changed.drain(..) {
             self.states[index].unsent = None;
@@ -359,7 +358,7 @@ impl<'a> RowSet<'a> {
                 && let Some(key) = schema.key_of_row(dependent, row)
             {
                 let same_row = key.map.lookup.id == lookup.id && key.map.loads_rows();
-                // A write-behind key may have a unsent write, which the row does not show.
+                // A write-behind key may have a queued write, which the row does not show.
                 let decides = same_row && !key.map.queues_writes();
                 self.affect(key, decides.then_some(index));
             }

@@ -11,9 +11,9 @@ use crate::resp::parse_integer;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RowStatus {
-    /// Not read yet, or since something that may have changed it.
+    /// It has not been read, or a write may have changed it since it was.
     Unread,
-    /// Another transaction has it.
+    /// Another transaction has locked it, so it was skipped.
     LockedByOther,
     /// `row` is what Postgres has, or will have once `unsent` is sent.
     Known,
@@ -39,6 +39,7 @@ pub struct RowState {
     /// Whether nobody else can change it before the commit.
     pub locked_by_us: bool,
     pub unsent: Option<UnsentChange>,
+    /// Whether Postgres has made a change to it in this transaction.
     pub written: bool,
     /// The size of its latest change.
     pub assigned_bytes: usize,

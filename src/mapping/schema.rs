@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::bind::FunctionVersion;
 use super::hiding::refuse_hidden_maps;
 use super::map::{Key, Map, Relation, Row};
-use super::pattern::Pattern;
+pub use super::route::{Dependent, Route};
 use super::routing::{Place, Router};
+use super::table::FunctionVersion;
 use crate::config::MapConfig;
 
 #[derive(Debug, Default)]
@@ -19,23 +19,6 @@ pub struct Schema {
     pub router: Router,
     /// The user's functions that its `where`s and row policies call.
     pub functions: Vec<FunctionVersion>,
-}
-
-#[derive(Clone, Debug)]
-pub struct Route {
-    pub config: MapConfig,
-    pub pattern: Pattern,
-    /// The map, or why it cannot be used.
-    pub map: Result<Arc<Map>, String>,
-}
-
-/// Says which key of a map a changed row of a table makes stale.
-#[derive(Clone, Debug)]
-pub struct Dependent {
-    pub map: Arc<Map>,
-    pub relation: Arc<Relation>,
-    /// The field that holds each of the pattern's placeholders.
-    pub fields: Vec<usize>,
 }
 
 impl Schema {
@@ -144,30 +127,5 @@ impl Schema {
     pub fn key_of_row(&self, dependent: &Dependent, row: &Row) -> Option<Key> {
         let values = dependent.fields.iter().map(|&field| row[field].as_ref());
         self.render(&dependent.map, &values.collect::<Option<Vec<_>>>()?)
-    }
-}
-
-impl Dependent {
-    /// Whether changes to some columns leave the key as it is.
-    pub fn ignores_columns(&self) -> bool {
-        !self.map.config.ignore_columns.is_empty()
-            && Arc::ptr_eq(&self.relation, &self.map.lookup.relation)
-    }
-
-    pub fn ignores(&self, column: &[u8]) -> bool {
-        let is_key = |&field: &usize| self.relation.column_of(field).name.as_bytes() == column;
-        self.ignores_columns()
-            && self.map.config.ignore_columns.iter().any(|name| name.as_bytes() == column)
-            && !self.fields.iter().any(is_key)
-    }
-}
-
-impl Route {
-    pub(super) fn unusable(config: &MapConfig, reason: String) -> Self {
-        Self {
-            config: config.clone(),
-            pattern: Pattern::new(&config.pattern, []),
-            map: Err(reason),
-        }
     }
 }

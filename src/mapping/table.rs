@@ -163,3 +163,11 @@ impl Column {
 pub fn quote(identifier: &str) -> String {
     format!("\"{}\"", identifier.replace('"', "\"\""))
 }
+
+/// One definition of a function that a `where` or a row policy calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FunctionVersion {
+    pub oid: u32,
+    /// The transaction that last defined it.
+    pub xmin: u32,
+}

@@ -4,10 +4,12 @@ use std::collections::{BTreeSet, HashMap};
 
 use bytes::Bytes;
 
+use super::conditions;
+use super::error::DbError;
+use super::pool::Database;
 use super::statement::{Param, Statement};
-use super::{Database, DbError, conditions};
 use crate::config::{Config, TableName};
-use crate::mapping::bind::{Tables, Verdict, bind, table_names};
+use crate::mapping::bind::{ConditionCheck, Tables, bind, table_names};
 use crate::mapping::schema::Schema;
 use crate::mapping::table::Table;
 
@@ -67,7 +69,7 @@ impl Catalog {
         for (position, route) in schema.routes.iter().enumerate() {
             let Ok(map) = &route.map else { continue };
             let verdict = conditions::judge(database, map).await?;
-            if verdict != Verdict::default() {
+            if verdict != ConditionCheck::default() {
                 verdicts.insert(position, verdict);
             }
         }

@@ -6,11 +6,13 @@ use std::future::poll_fn;
 use tokio::time::timeout;
 use tokio_postgres::AsyncMessage;
 
+use super::error::DbError;
 use super::functions::{Dependence, Function};
 use super::node_tree::Uses;
+use super::pool::Database;
+use super::sql;
 use super::statement::{Param, Statement};
-use super::{Database, DbError, sql};
-use crate::mapping::bind::Verdict;
+use crate::mapping::bind::ConditionCheck;
 use crate::mapping::map::Map;
 use crate::mapping::table::{Policy, Table};
 
@@ -21,8 +23,8 @@ enum Cause {
     Function(Function),
 }
 
-pub async fn judge(database: &Database, map: &Map) -> Result<Verdict, DbError> {
-    let mut verdict = Verdict::default();
+pub async fn judge(database: &Database, map: &Map) -> Result<ConditionCheck, DbError> {
+    let mut verdict = ConditionCheck::default();
     if map.loads_rows() {
         judge_filter(database, map, &mut verdict).await?;
         judge_policies(database, &map.lookup.relation.table, &mut verdict).await?;
@@ -33,7 +35,7 @@ pub async fn judge(database: &Database, map: &Map) -> Result<Verdict, DbError> {
 async fn judge_filter(
     database: &Database,
     map: &Map,
-    verdict: &mut Verdict,
+    verdict: &mut ConditionCheck,
 ) -> Result<(), DbError> {
     let Some(filter) = &map.config.filter else { return Ok(()) };
     let table = &map.lookup.relation.table;
@@ -73,7 +75,7 @@ async fn judge_filter(
 async fn judge_policies(
     database: &Database,
     table: &Table,
-    verdict: &mut Verdict,
+    verdict: &mut ConditionCheck,
 ) -> Result<(), DbError> {
     let oids: Vec<_> = table.read_policies().map(|policy| policy.oid).collect();
     if oids.is_empty() {
@@ -111,7 +113,7 @@ async fn judge_policies(
 async fn find_cause(
     database: &Database,
     uses: &Uses,
-    verdict: &mut Verdict,
+    verdict: &mut ConditionCheck,
 ) -> Result<Option<Cause>, DbError> {
     let functions = Function::describe(database, &uses.functions).await?;
     let of_the_user = functions.iter().filter(|function| !function.is_built_in());

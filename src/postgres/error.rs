@@ -73,7 +73,7 @@ impl DbError {
         self.in_class(&["28", "3D"])
     }
 
-    /// A primary that has been demoted refuses writes, and only a new connection finds its heir.
+    /// A primary that has been demoted refuses writes, and only a new connection finds the new one.
     pub fn spoils_connection(&self) -> bool {
         self.kind == ErrorKind::Unavailable || self.is(&SqlState::READ_ONLY_SQL_TRANSACTION)
     }

@@ -1,8 +1,9 @@
 //! Whether a function's result can change while its arguments do not.
 
+use super::error::DbError;
+use super::pool::Database;
 use super::statement::{Param, Record, Statement};
-use super::{Database, DbError};
-use crate::mapping::bind::FunctionVersion;
+use crate::mapping::table::FunctionVersion;
 
 /// Lower oids belong to what comes with Postgres.
 const FIRST_USER_OID: u32 = 16384;

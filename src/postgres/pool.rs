@@ -10,9 +10,10 @@ use tokio_postgres::tls::TlsStream;
 use tokio_postgres::types::ToSql;
 use tokio_postgres::{Client, Connection, Socket};
 
+use super::connect;
+use super::error::DbError;
 use super::settings::Settings;
 use super::statement::{Record, Statement};
-use super::{DbError, connect};
 use crate::config::{ConfigError, PostgresConfig, PostgresUrl};
 
 /// Clients choose which columns they write together, so the set of statements has no natural end.

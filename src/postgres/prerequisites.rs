@@ -1,8 +1,9 @@
 //! What Postgres needs before it can be followed, besides a publication.
 
 use super::connect::APPLICATION_NAME;
+use super::error::DbError;
+use super::pool::Database;
 use super::statement::{Param, Statement};
-use super::{Database, DbError};
 
 pub(super) const ALTERNATIVE: &str = "If nothing but the proxy writes these tables, set source = \"proxy-only\" \
                            under [changes] instead.";

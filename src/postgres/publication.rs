@@ -3,10 +3,11 @@
 use tokio::time::Instant;
 use tokio_postgres::error::SqlState;
 
+use super::error::{DbError, ErrorKind};
+use super::pool::Database;
 use super::prerequisites::ALTERNATIVE;
 pub use super::prerequisites::{missing_prerequisites, standby_hazard};
 use super::statement::{Param, Statement};
-use super::{Database, DbError, ErrorKind};
 use crate::mapping::schema::Schema;
 use crate::mapping::table::quote;
 

@@ -13,9 +13,9 @@ use tokio::sync::Semaphore;
 
 use super::standby::Standby;
 use crate::batch::{Batcher, Work};
-use crate::mapping::group::watched_version;
 use crate::mapping::map::{Key, Map};
 use crate::mapping::ops::Value;
+use crate::mapping::watch::watched_version;
 use crate::postgres::sql::{self, Found};
 use crate::postgres::statement::{Param, Statement};
 use crate::postgres::{Database, DbError};
@@ -120,7 +120,7 @@ impl Work for Load {
 
     const MAX_WEIGHT: usize = 10_000;
     const MAX_SLOW: usize = 2;
-    /// Misses come in waves already, and Postgres can work while the ready clients are answered.
+    /// Misses arrive in batches already, so a load starts at once and does not wait for more.
     const GATHERS: bool = false;
 
     async fn run(&self, jobs: Vec<Vec<Key>>) -> Vec<Self::Output> {

@@ -150,12 +150,15 @@ fn apply_reads(
 ) {
     for &index in indexes {
         let state = &mut row_set.states[index];
-        (state.row, state.status) = (None, RowStatus::Known);
+        state.row = None;
+        state.status = RowStatus::Known;
     }
     for Found { nth, version, row, .. } in found {
         let state = &mut row_set.states[indexes[nth]];
         state.status = if row.is_some() { RowStatus::Known } else { RowStatus::LockedByOther };
-        (state.locked_by_us, state.version, state.row) = (locked && row.is_some(), version, row);
+        state.locked_by_us = locked && row.is_some();
+        state.version = version;
+        state.row = row;
     }
 }
 

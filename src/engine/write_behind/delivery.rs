@@ -10,10 +10,11 @@ use bytes::Bytes;
 use metrics::counter;
 use tokio::time::Instant;
 
-use super::entry::{QueueEntry, RowWrite, STAMP, STAMPS};
+use super::entry::QueueEntry;
+use super::format::{RowWrite, STAMP, STAMPS};
 use super::landed::{self, Landed};
 use super::monitor::QueueMonitor;
-use super::part::{Part, PartId};
+use super::part::{Part, PartId, combined_write};
 use super::queue::{self, SETTLE, TAKE};
 use super::rejection::RejectedWrites;
 use crate::failure::Failure;
@@ -72,7 +73,7 @@ impl TakenEntry<'_> {
         match &self.pending {
             QueueEntry::Format1(entry) => Ok(entry.unsent()),
             QueueEntry::Format2(_) => {
-                RowWrite::of_parts(self.key, &self.new_parts, self.before.clone())
+                combined_write(self.key, &self.new_parts, self.before.clone())
             }
         }
     }
@@ -138,8 +139,8 @@ impl<'a> Delivery<'a> {
     async fn commit(&mut self, keys: &'a [Key]) -> Result<(), DeliveryError> {
         let indexes: Vec<_> =
             keys.iter().map(|key| self.transaction.row_set.register_key(key)).collect();
-        // The intents come before the entries are read, so that any later write takes away the
-        // right to store.
+        // The intents are taken before the entries are read. Any write queued after that then keeps
+        // this delivery from storing a copy, which would lack that write.
         self.lock().await?;
         self.take(keys, &indexes).await.map_err(DeliveryError::Redis)?;
         self.leave_out_landed_parts().await?;
@@ -237,7 +238,8 @@ impl<'a> Delivery<'a> {
         Ok(())
     }
 
-    /// A drainer may have died after its commit, or Redis may have gone back in time.
+    /// A part can still be queued after it has landed, if a drainer died after its commit or Redis
+    /// lost recent writes.
     async fn leave_out_landed_parts(&mut self) -> Result<(), DeliveryError> {
         let landed = Landed::among(&new_part_ids(&self.taken), &mut self.transaction.session).await;
         let landed = landed.map_err(|error| match error.suggests_ddl() {
@@ -250,7 +252,8 @@ impl<'a> Delivery<'a> {
         Ok(())
     }
 
-    /// A full disk or a missing privilege is no reason to give a write up.
+    /// Decides whether the entries or the table are at fault. A full disk or a missing privilege
+    /// must not get a write rejected.
     fn classify(&self, error: DbError) -> DeliveryError {
         let has_policies = self.taken.iter().any(|t| t.key.map.lookup.relation.table.row_security);
         match error.kind {

@@ -10,17 +10,19 @@ use indexmap::IndexMap;
 
 use super::columns::empty_row;
 use super::connection::ConnectionState;
-use super::entry::{QueueContext, QueueEntry};
+use super::entry::QueueEntry;
+use super::format::QueueContext;
 use super::format_choice::FormatChoice;
 use super::monitor::QueueMonitor;
 use super::queue::{self, ENQUEUE, PROXY_NAME};
-use super::queued_rows::{QueuedRow, QueuedRows, is_blind};
+use super::queued_rows::{QueuedRow, QueuedRows, needs_no_row};
 use crate::batch::{Batcher, Work};
 use crate::config::Config;
 use crate::copies::marks::Marks;
+use crate::engine::outcome::Outcome;
 use crate::engine::read_through::ReadThrough;
 use crate::failure::Failure;
-use crate::mapping::group::{AtomicGroup, WriteScope};
+use crate::mapping::group::AtomicGroup;
 use crate::mapping::map::{Key, Row};
 use crate::mapping::ops::Value;
 use crate::redis::RedisError;
@@ -31,7 +33,8 @@ use crate::store::{MAX_KEYS, new_token};
 use crate::trust::Trust;
 use crate::trust::links::ShardLinks;
 
-/// Another proxy's turn mostly ends within a few round trips, which is finer than a timer.
+/// How many retries go without a pause. Another proxy is mostly done with a key within a few round
+/// trips, which is less than a timer can measure.
 const EAGER_ATTEMPTS: usize = 4;
 const RETRY_PAUSE: Duration = Duration::from_millis(1);
 /// A key that is written without pause never leaves the queue. So when an older proxy turns up, a
@@ -51,16 +54,17 @@ struct Job {
     rows: HashMap<Bytes, (Bytes, Result<Option<Row>, Failure>)>,
 }
 
-enum Outcome {
-    Replies(Vec<u8>),
+enum JobResult {
+    Ran(Vec<Outcome>),
     /// These keys have no entry, and these tickets. Their rows are read outside the batch, so that a
     /// slow Postgres holds up only those who need it.
     NeedsRows(Vec<(Key, Bytes)>),
+    /// Another proxy changed one of the keys first, so the job must run again.
     Overtaken,
     Failed(Failure),
 }
 
-/// Sees one client's writes into the queue, in as many batches as that takes.
+/// Queues one client's writes, retrying in later batches until Redis takes them.
 pub struct Enqueuer {
     batches: Batcher<EnqueueBatch>,
     trust: Arc<Trust>,
@@ -106,36 +110,32 @@ impl Enqueuer {
         &self,
         groups: Vec<AtomicGroup>,
         protocol: Protocol,
-    ) -> Result<Vec<u8>, Failure> {
+    ) -> Result<Vec<Outcome>, Failure> {
         let mut job = Job { groups, protocol, started: Instant::now(), rows: HashMap::default() };
         self.trust.links_for(job.keys()).map_err(unwritten)?;
         let (weight, started) = (job.keys().count(), job.started);
         for attempt in 0.. {
-            let outcome;
-            (job, outcome) = (self.batches.submit(job, weight).await)
+            let (returned, result) = (self.batches.submit(job, weight).await)
                 .map_err(|_| Failure::outcome_unknown("shutting down"))?;
-            match outcome {
-                Outcome::Replies(replies) => {
-                    let commands = job.groups.iter().flat_map(|group| &group.commands);
-                    let writes =
-                        commands.filter(|command| command.write_scope() == WriteScope::Row);
-                    writes
-                        .flat_map(|command| &command.keys)
-                        .for_each(|key| key.map.stats.writes.add(1));
+            job = returned;
+            match result {
+                JobResult::Ran(outcomes) => {
+                    job.groups.iter().for_each(AtomicGroup::count_writes);
                     self.trust.outlast_read_leases(Instant::now()).await;
-                    return Ok(replies);
+                    return Ok(outcomes);
                 }
-                Outcome::Failed(failure) => return Err(failure),
+                JobResult::Failed(failure) => return Err(failure),
                 _ if started.elapsed() > self.timeout => break,
-                Outcome::NeedsRows(wanted) => self.read_rows(wanted, &mut job).await,
-                Outcome::Overtaken if attempt < EAGER_ATTEMPTS => {}
-                Outcome::Overtaken => tokio::time::sleep(RETRY_PAUSE).await,
+                JobResult::NeedsRows(wanted) => self.read_rows(wanted, &mut job).await,
+                JobResult::Overtaken if attempt < EAGER_ATTEMPTS => {}
+                JobResult::Overtaken => tokio::time::sleep(RETRY_PAUSE).await,
             }
         }
         Err(unwritten(Failure::new("timed out behind other writes to the same keys")))
     }
 
-    /// Not from the local cache, which under a read lease may be behind the ticket.
+    /// Reads the rows of keys that have no entry. It skips the local cache, which under a read
+    /// lease may be older than the ticket.
     async fn read_rows(&self, wanted: Vec<(Key, Bytes)>, job: &mut Job) {
         // A row's own expiry is not in its copy.
         let (expiring, cached): (Vec<_>, Vec<_>) =
@@ -178,22 +178,22 @@ fn unwritten(failure: Failure) -> Failure {
 
 impl Work for EnqueueBatch {
     type Job = Job;
-    type Output = (Job, Outcome);
+    type Output = (Job, JobResult);
 
     const MAX_WEIGHT: usize = MAX_KEYS;
     // Two batches at once would only overtake each other.
     const MAX_SLOW: usize = 0;
 
     async fn run(&self, jobs: Vec<Job>) -> Vec<Self::Output> {
-        let outcomes = self.attempt(&jobs).await.unwrap_or_else(|failure| {
-            jobs.iter().map(|_| Outcome::Failed(unwritten(failure.clone()))).collect()
+        let results = self.attempt(&jobs).await.unwrap_or_else(|failure| {
+            jobs.iter().map(|_| JobResult::Failed(unwritten(failure.clone()))).collect()
         });
-        jobs.into_iter().zip(outcomes).collect()
+        jobs.into_iter().zip(results).collect()
     }
 }
 
 impl EnqueueBatch {
-    async fn attempt(&self, jobs: &[Job]) -> Result<Vec<Outcome>, Failure> {
+    async fn attempt(&self, jobs: &[Job]) -> Result<Vec<JobResult>, Failure> {
         if let Some(hazard) = &self.monitor.latest().hazard {
             return Err(Failure::new(hazard));
         }
@@ -216,39 +216,39 @@ impl EnqueueBatch {
             .rows
             .iter_mut()
             .for_each(|queued| queued.mark = marks.get(&queued.key.name).copied());
-        let mut outcomes: Vec<_> = jobs
+        let mut results: Vec<_> = jobs
             .iter()
             .zip(&indexes)
             .map(|(job, indexes)| run_job(&mut queued_rows, job, indexes))
             .collect();
 
-        let mut ran: Vec<_> = outcomes.iter_mut().zip(&indexes).collect();
-        ran.retain(|(outcome, _)| matches!(outcome, Outcome::Replies(_)));
+        let mut ran: Vec<_> = results.iter_mut().zip(&indexes).collect();
+        ran.retain(|(result, _)| matches!(result, JobResult::Ran(_)));
         let mut used: Vec<_> =
             ran.iter().flat_map(|(_, indexes)| indexes.iter().copied()).collect();
         used.sort_unstable();
         used.dedup();
         if used.is_empty() {
-            return Ok(outcomes);
+            return Ok(results);
         }
         let verdicts = self.store(&links, &connection, &queued_rows, &used).await;
-        for (outcome, indexes) in ran {
+        for (result, indexes) in ran {
             let nth = indexes.first().and_then(|index| used.binary_search(index).ok()).unwrap_or(0);
-            *outcome = match verdicts.as_ref().map(|all| all.items().get(nth)?.integer()) {
+            *result = match verdicts.as_ref().map(|all| all.items().get(nth)?.integer()) {
                 Ok(Some(QUEUED)) => continue,
-                Ok(Some(FULL)) => Outcome::Failed(unwritten(Failure::new(
+                Ok(Some(FULL)) => JobResult::Failed(unwritten(Failure::new(
                     "the write-behind backlog has reached limits.max_backlog",
                 ))),
-                Ok(_) => Outcome::Overtaken,
+                Ok(_) => JobResult::Overtaken,
                 Err(error @ RedisError::Refused(_)) => {
-                    Outcome::Failed(unwritten(error.clone().into()))
+                    JobResult::Failed(unwritten(error.clone().into()))
                 }
-                Err(error) => Outcome::Failed(Failure::outcome_unknown(format!(
+                Err(error) => JobResult::Failed(Failure::outcome_unknown(format!(
                     "the write may have been queued: Redis: {error}"
                 ))),
             };
         }
-        Ok(outcomes)
+        Ok(results)
     }
 
     /// Trusted copies come with the entries, which spares most writes a separate read.
@@ -315,8 +315,7 @@ impl EnqueueBatch {
         for (nth, queued) in rows.iter_mut().enumerate() {
             let loaded = loaded.as_ref().map(|rows| &rows[nth]).map_err(Failure::clone);
             let row = loaded.and_then(|row| row_of(queued.key, row.value.as_ref(), row.row_expiry));
-            queued.state =
-                Some(row.map(QueueEntry::of).map_err(|failure| unwritten(failure).line()));
+            queued.state = Some(row.map(QueueEntry::of).map_err(unwritten));
         }
     }
 
@@ -357,15 +356,15 @@ impl EnqueueBatch {
 }
 
 /// `indexes` has the row of each of the job's keys.
-fn run_job(queued_rows: &mut QueuedRows, job: &Job, indexes: &[usize]) -> Outcome {
+fn run_job(queued_rows: &mut QueuedRows, job: &Job, indexes: &[usize]) -> JobResult {
     if indexes.iter().any(|&index| queued_rows.shuts_out_older_proxy(index))
         && job.started.elapsed() < WAIT_FOR_FORMAT_1
     {
-        return Outcome::Overtaken;
+        return JobResult::Overtaken;
     }
     let mut wanted = IndexMap::new();
     for (group, indexes) in by_group(job, indexes) {
-        let needs_rows = !group.watched.is_empty() || !group.commands.iter().all(is_blind);
+        let needs_rows = !group.watched.is_empty() || !group.commands.iter().all(needs_no_row);
         for &index in indexes.iter().filter(|_| needs_rows) {
             let queued = &mut queued_rows.rows[index];
             match job.rows.get(&queued.key.name) {
@@ -373,21 +372,18 @@ fn run_job(queued_rows: &mut QueuedRows, job: &Job, indexes: &[usize]) -> Outcom
                 Some((ticket, Ok(row))) if *ticket == queued.stamp => {
                     queued.state = Some(Ok(QueueEntry::of(row.clone())));
                 }
-                Some((_, Err(failure))) => {
-                    queued.state = Some(Err(unwritten(failure.clone()).line()))
-                }
+                Some((_, Err(failure))) => queued.state = Some(Err(unwritten(failure.clone()))),
                 _ => _ = wanted.insert(index, (queued.key.clone(), queued.stamp.clone())),
             }
         }
     }
     if !wanted.is_empty() {
-        return Outcome::NeedsRows(wanted.into_values().collect());
+        return JobResult::NeedsRows(wanted.into_values().collect());
     }
-    let mut replies = Vec::new();
     queued_rows.bundle(indexes);
-    by_group(job, indexes)
-        .for_each(|(group, indexes)| queued_rows.run(group, indexes, &mut replies, job.protocol));
-    Outcome::Replies(replies)
+    let outcomes = by_group(job, indexes)
+        .map(|(group, indexes)| queued_rows.run(group, indexes, job.protocol));
+    JobResult::Ran(outcomes.collect())
 }
 
 fn by_group<'a>(

@@ -3,35 +3,18 @@
 
 use bytes::Bytes;
 
-use super::part::{NotANumber, Part, PartId};
+use super::format::{Format, QueueContext, STAMP, STAMPS};
+use super::part::{Part, PartId};
 use super::{format1, format2};
+use crate::failure::Failure;
 use crate::mapping::map::{Key, Map, Row};
-use crate::mapping::shape::{Assignments, RowChange};
-
-pub const STAMP: usize = 16;
-/// The current stamp, and the first one.
-pub const STAMPS: usize = 2 * STAMP;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Format {
-    One,
-    Two,
-}
+use crate::mapping::shape::RowChange;
 
 #[derive(Clone, Debug)]
 pub enum QueueEntry {
     /// Also a row with nothing to send yet.
     Format1(format1::Entry),
     Format2(format2::Entry),
-}
-
-/// What a batch of writes must know of the queue as a whole.
-pub struct QueueContext {
-    /// For keys that are not in format 2 already.
-    pub format: Format,
-    pub clock: i64,
-    /// The clock when a proxy last could not rule out that Redis had gone back in time.
-    pub fence: i64,
 }
 
 /// What one command does to a row.
@@ -42,30 +25,23 @@ pub struct Write {
     pub increments: bool,
 }
 
-/// What a delivery must do to a row.
-#[derive(Clone, Default)]
-pub struct RowWrite {
-    pub deletes: bool,
-    /// The cells to write after that, or `None` if no row is to be written.
-    pub cells: Option<Assignments>,
-}
-
 impl QueueEntry {
     /// A row with nothing to send yet.
     pub fn of(row: Option<Row>) -> Self {
         Self::Format1(format1::Entry::of(row))
     }
 
-    /// The entry in what `peek` found, if it is one, for commands to use.
-    pub fn decode_complete(key: &Key, found: &Bytes) -> Option<Result<Self, String>> {
+    /// Decodes what `peek` or `look` found. `None` if that is only a ticket, and an error if the
+    /// entry lacks some of this map's columns.
+    pub fn decode_complete(key: &Key, found: &Bytes) -> Option<Result<Self, Failure>> {
         let whole = || Self::decode(key, found).filter(|pending| !pending.is_partial());
         (found.len() > STAMP).then(|| {
             whole().ok_or_else(|| {
-                format!(
-                    "ERR this key has a pending write from a proxy whose map '{}' has other \
+                Failure::new(format!(
+                    "this key has a pending write from a proxy whose map '{}' has other \
                      columns; try again once that has reached Postgres",
                     key.map.config.key
-                )
+                ))
             })
         })
     }
@@ -134,30 +110,5 @@ impl QueueEntry {
             Self::Format1(entry) => entry.receipt(map, row.cloned()),
             Self::Format2(entry) => entry.receipt(map, row, rejected),
         }
-    }
-}
-
-impl RowWrite {
-    /// What the parts make of the row as Postgres has it now. The error says why they cannot be made.
-    pub fn of_parts(key: &Key, parts: &[Part], mut row: Option<Row>) -> Result<Self, String> {
-        let (mut deletes, mut fields) = (false, Vec::new());
-        for mut part in parts.iter().cloned() {
-            part.apply(key, &mut row).map_err(|NotANumber(field)| {
-                let column = &key.map.lookup.relation.column_of(field).name;
-                format!("column \"{column}\" no longer holds a number to add to")
-            })?;
-            deletes |= part.deletes;
-            if part.deletes {
-                fields.clear();
-            }
-            if row.is_some() {
-                fields.extend(part.cells.iter().map(|cell| cell.0));
-            }
-        }
-        fields.sort_unstable();
-        fields.dedup();
-        let cells =
-            row.map(|row| fields.iter().map(|&field| (field, row[field].clone())).collect());
-        Ok(Self { deletes, cells })
     }
 }

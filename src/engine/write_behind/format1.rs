@@ -7,7 +7,7 @@
 use bytes::Bytes;
 
 use super::columns::{empty_row, field_named, new_row, stored_fields, write_name};
-use super::entry::{RowWrite, STAMP, STAMPS};
+use super::format::{RowWrite, STAMP, STAMPS};
 use crate::mapping::map::{Key, Map, Row};
 use crate::mapping::shape::{Assignments, RowChange};
 use crate::resp::{Frame, Protocol, ReplyScanner, Writer};
@@ -19,7 +19,7 @@ pub struct Entry {
     /// `None` if the row does not exist.
     pub row: Option<Row>,
     writes: i64,
-    /// Postgres has had its say on the writes up to this one.
+    /// Postgres has committed or rejected the writes up to this one.
     settled: i64,
     /// The write that deleted the row, or 0 if that is settled.
     deleted_by: i64,
@@ -66,7 +66,8 @@ impl Entry {
     pub fn change(&mut self, key: &Key, change: RowChange, expired: bool) {
         self.writes += 1;
         if expired || change == RowChange::Delete {
-            (self.row, self.deleted_by) = (None, self.writes);
+            self.row = None;
+            self.deleted_by = self.writes;
             self.set_by.clear();
         }
         if let RowChange::Assign(cells) = change {
@@ -98,7 +99,8 @@ impl Entry {
         if self.deleted_by > self.settled {
             return;
         }
-        (self.deleted_by, self.partial) = (0, receipt.partial);
+        self.deleted_by = 0;
+        self.partial = receipt.partial;
         self.set_by.retain(|set| set.1 > receipt.settled);
         let newer = self.assignments();
         self.row = receipt.row;

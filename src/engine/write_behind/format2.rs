@@ -6,7 +6,7 @@
 use bytes::Bytes;
 
 use super::columns::{empty_row, field_named, new_row, stored_fields, write_name};
-use super::entry::{QueueContext, RowWrite, STAMP, STAMPS};
+use super::format::{QueueContext, RowWrite, STAMP, STAMPS};
 use super::part::{Cell, Part, PartId};
 use crate::mapping::map::{Key, Map, Row};
 use crate::mapping::shape::RowChange;
@@ -34,7 +34,7 @@ pub struct Entry {
     /// `None` for a key that is not in the queue yet.
     first_stamp: Option<Bytes>,
     last: LastPart,
-    /// Less any cells that the parts replace.
+    /// The row as Postgres had it, without the cells that the parts replace.
     base: Option<Row>,
     parts: Vec<Part>,
     /// The base with the parts applied, as clients must see it.
@@ -80,7 +80,8 @@ impl Entry {
         match change {
             RowChange::Delete => {
                 part.delete();
-                (self.base, self.row) = (None, None);
+                self.base = None;
+                self.row = None;
             }
             RowChange::Assign(cells) => {
                 part.assign(key, self.row.as_ref(), &cells, increments);

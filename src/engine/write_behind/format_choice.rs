@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::connection::ConnectionState;
-use super::entry::Format;
+use super::format::Format;
 use crate::redis::RedisError;
 use crate::sabotage;
 use crate::store::shards::Shard;

@@ -14,6 +14,7 @@ mod delivery;
 mod drain;
 mod enqueue;
 mod entry;
+mod format;
 mod format1;
 mod format2;
 mod format_choice;
@@ -25,6 +26,8 @@ mod part_ids;
 pub mod queue;
 mod queued_rows;
 mod rejection;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -34,6 +37,7 @@ use self::enqueue::Enqueuer;
 use self::monitor::QueueMonitor;
 pub use self::overlay::Overlay;
 use self::queue::Backlog;
+use super::outcome::Outcome;
 use super::read_through::ReadThrough;
 use crate::backends::Backends;
 use crate::config::LiveConfig;
@@ -69,15 +73,15 @@ impl WriteBehind {
         tokio::spawn(Drainer::new(backends, transactions, &self.monitor).run());
     }
 
-    /// Queues the groups in order, and returns their replies. None of them has a `refusal`, and
+    /// Queues the groups in order, and returns their outcomes. None of them has a `refusal`, and
     /// together they name at most `MAX_KEYS` keys.
-    pub async fn write(&self, groups: Vec<AtomicGroup>, protocol: Protocol) -> Vec<u8> {
+    pub async fn write(&self, groups: Vec<AtomicGroup>, protocol: Protocol) -> Vec<Outcome> {
         let count = groups.len();
         let queued = self.enqueuer.enqueue(groups, protocol).await;
-        queued.unwrap_or_else(|failure| failure.encode().repeat(count))
+        queued.unwrap_or_else(|failure| vec![Outcome::Failed(failure); count])
     }
 
-    /// As last surveyed.
+    /// The state of the queue when it was last read.
     pub fn backlog(&self) -> Arc<Backlog> {
         self.monitor.latest()
     }

@@ -20,8 +20,12 @@ pub struct QueueMonitor {
 
 impl QueueMonitor {
     pub fn new(trust: &Arc<Trust>) -> Self {
-        let (connection, drain_wanted, latest) = Default::default();
-        Self { trust: trust.clone(), connection, drain_wanted, latest }
+        Self {
+            trust: trust.clone(),
+            connection: CurrentConnection::default(),
+            drain_wanted: Notify::new(),
+            latest: ArcSwap::default(),
+        }
     }
 
     pub fn latest(&self) -> Arc<Backlog> {

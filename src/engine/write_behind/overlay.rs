@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
-use super::entry::{QueueEntry, STAMP};
+use super::entry::QueueEntry;
+use super::format::STAMP;
 use super::queue;
 use super::queued_rows::version;
 use crate::batch::{Batcher, Work};
@@ -44,7 +45,7 @@ impl Work for QueueReader {
     }
 }
 
-/// One look at the queue, and then at the rows that it left open.
+/// One read of the queue, and then of the rows of the keys that had no entry.
 struct Reading {
     /// For each key, its entry's stamp or its ticket.
     stamps: Vec<Bytes>,
@@ -54,7 +55,7 @@ struct Reading {
 pub struct Overlay {
     reader: Batcher<QueueReader>,
     schema: Arc<LiveSchema>,
-    /// Postgres's.
+    /// `postgres.timeout`.
     timeout: Duration,
 }
 
@@ -104,8 +105,7 @@ impl Overlay {
 
             let mut values = Vec::with_capacity(keys.len());
             for (nth, (key, found)) in keys.iter().zip(&found).enumerate() {
-                let pending =
-                    QueueEntry::decode_complete(key, found).transpose().map_err(Failure::coded)?;
+                let pending = QueueEntry::decode_complete(key, found).transpose()?;
                 values.push(match (pending, &earlier) {
                     (Some(pending), _) => Some(as_loaded(key, &pending, now_ms)),
                     // The ticket is still there, so the key has not been written since its load.

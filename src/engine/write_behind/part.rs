@@ -4,6 +4,7 @@ use bytes::Bytes;
 
 use super::columns::new_row;
 use super::decimal::add_difference;
+use super::format::RowWrite;
 use crate::mapping::map::{Key, Row};
 use crate::mapping::shape::Assignments;
 use crate::sabotage;
@@ -43,7 +44,8 @@ pub struct NotANumber(pub usize);
 
 impl Part {
     pub fn delete(&mut self) {
-        (self.deletes, self.creates) = (true, false);
+        self.deletes = true;
+        self.creates = false;
         self.cells.clear();
     }
 
@@ -104,4 +106,26 @@ impl Part {
 /// An increment counts NULL as zero.
 fn number_in(row: Option<&Row>, field: usize) -> Bytes {
     row.and_then(|row| row[field].clone()).unwrap_or(Bytes::from_static(b"0"))
+}
+
+/// What the parts make of the row as Postgres has it now. The error says why they cannot be made.
+pub fn combined_write(key: &Key, parts: &[Part], mut row: Option<Row>) -> Result<RowWrite, String> {
+    let (mut deletes, mut fields) = (false, Vec::new());
+    for mut part in parts.iter().cloned() {
+        part.apply(key, &mut row).map_err(|NotANumber(field)| {
+            let column = &key.map.lookup.relation.column_of(field).name;
+            format!("column \"{column}\" no longer holds a number to add to")
+        })?;
+        deletes |= part.deletes;
+        if part.deletes {
+            fields.clear();
+        }
+        if row.is_some() {
+            fields.extend(part.cells.iter().map(|cell| cell.0));
+        }
+    }
+    fields.sort_unstable();
+    fields.dedup();
+    let cells = row.map(|row| fields.iter().map(|&field| (field, row[field].clone())).collect());
+    Ok(RowWrite { deletes, cells })
 }

@@ -3,13 +3,19 @@
 use std::hash::BuildHasher;
 
 use bytes::Bytes;
+use smallvec::SmallVec;
 
-use super::entry::{Format, QueueContext, QueueEntry, STAMP, Write};
-use crate::mapping::group::{AtomicGroup, KeyState, KeyStates, MappedCommand, Mark, Watch};
+use super::entry::{QueueEntry, Write};
+use super::format::{Format, QueueContext, STAMP};
+use crate::engine::outcome::{Outcome, Replies, Reply};
+use crate::failure::Failure;
+use crate::mapping::group::{AtomicGroup, MappedCommand};
 use crate::mapping::map::{Form, Key, Layout, Map, Row};
-use crate::mapping::ops::Value;
-use crate::mapping::shape::RowChange;
-use crate::resp::{Protocol, Writer};
+use crate::mapping::ops::{Blindness, Value};
+use crate::mapping::run::{KeyEffect, KeyRow, run_on_rows};
+use crate::mapping::shape::{Effect, RowChange};
+use crate::mapping::watch::{Mark, Watch};
+use crate::resp::Protocol;
 
 pub struct QueuedRows<'a> {
     pub rows: Vec<QueuedRow<'a>>,
@@ -22,12 +28,12 @@ pub struct QueuedRow<'a> {
     /// The entry's stamp, or the key's ticket.
     pub stamp: Bytes,
     /// `None` until the row is known. An error is the reply to any command on the key.
-    pub state: Option<Result<QueueEntry, String>>,
+    pub state: Option<Result<QueueEntry, Failure>>,
     pub written: bool,
     pub evicted: bool,
     /// Known only if a group watches the key.
     pub mark: Option<Mark>,
-    /// A row whose fate this one shares, or itself.
+    /// An earlier row of the same bundle, or this row if it is the first.
     bundled_with: usize,
 }
 
@@ -46,6 +52,32 @@ impl QueuedRow<'_> {
 
     fn value(&self, now_ms: i64) -> Option<Value> {
         self.key.map.value(self.row()?, now_ms)
+    }
+
+    fn key_row(&self, identity: usize, now_ms: i64) -> KeyRow<'_> {
+        let map = &self.key.map;
+        let row = self.row();
+        let expires_at = if map.deletes_rows() {
+            row.and_then(|row| map.row_expiry(row))
+        } else {
+            Some(now_ms + map.config.cache_ttl.as_millis() as i64)
+        };
+        KeyRow { map, key_values: self.key.column_values().into(), row, expires_at, identity }
+    }
+
+    /// Refuses an effect that must not be queued.
+    fn check(&self, effect: &Effect) -> Result<(), String> {
+        if let Some(RowChange::Assign(cells)) = &effect.row {
+            cells
+                .iter()
+                .try_for_each(|(field, cell)| check_integer(&self.key.map, *field, cell))?;
+        }
+        if effect.row.is_some() && self.pending().is_some_and(QueueEntry::is_full) {
+            return Err("ERR this key has too many writes that wait for Postgres; try again \
+                        once they have landed"
+                .into());
+        }
+        Ok(())
     }
 }
 
@@ -75,7 +107,7 @@ impl<'a> QueuedRows<'a> {
             && matches!(self.rows[index].pending(), Some(QueueEntry::Format2(_)))
     }
 
-    /// Rows that one client has used together are queued together or not at all.
+    /// Puts one client's rows in one bundle, which Redis queues whole or not at all.
     pub fn bundle(&mut self, indexes: &[usize]) {
         for pair in indexes.windows(2) {
             let (a, b) = (self.bundle_of(pair[0]), self.bundle_of(pair[1]));
@@ -95,95 +127,58 @@ impl<'a> QueuedRows<'a> {
         &mut self,
         group: &AtomicGroup,
         mut indexes: &[usize],
-        out: &mut Vec<u8>,
         protocol: Protocol,
-    ) {
+    ) -> Outcome {
         let error_of = |&index: &usize| self.rows[index].state.as_ref()?.as_ref().err();
         if let Some(error) = indexes.iter().find_map(error_of) {
-            return Writer::new(out, protocol).error(error);
+            return Outcome::Failed(error.clone());
         }
         let mut watched = group.watched.iter().zip(&indexes[indexes.len() - group.watched.len()..]);
         if !watched.all(|((_, watch), &index)| self.rows[index].is_unchanged(watch, self.now_ms)) {
-            return Writer::new(out, protocol).nil_array();
+            return Outcome::WatchFailed;
         }
-        if group.is_multi {
-            Writer::new(out, protocol).array(group.commands.len());
-        }
+        let mut replies = Replies::new();
         for command in &group.commands {
-            let (start, own) =
-                (out.len(), indexes.split_off(..command.keys.len()).unwrap_or_default());
-            if let Err(error) = self.run_command(command, own, &mut Writer::new(out, protocol)) {
-                out.truncate(start);
-                Writer::new(out, protocol).error(&error);
-            }
+            let own = indexes.split_off(..command.keys.len()).unwrap_or_default();
+            replies.push(self.run_command(command, own, protocol));
         }
+        Outcome::Ran(replies)
     }
 
     fn run_command(
         &mut self,
         command: &MappedCommand,
         indexes: &[usize],
-        out: &mut Writer,
-    ) -> Result<(), String> {
-        let now_ms = self.now_ms;
-        let values: Vec<_> = indexes.iter().map(|&index| self.rows[index].value(now_ms)).collect();
-        let seen = indexes.iter().zip(&values).map(|(&index, value)| {
-            let (queued, map) = (&self.rows[index], &self.rows[index].key.map);
-            let expires_at = match map.deletes_rows() {
-                true => queued.row().and_then(|row| map.row_expiry(row)),
-                false => Some(now_ms + map.config.cache_ttl.as_millis() as i64),
-            };
-            KeyState { value: value.as_ref(), expires_at, identity: index }
-        });
-        let edits = KeyStates { keys: &seen.collect::<Vec<_>>(), now_ms }.run(command, out)?;
-
-        // A command applies whole or not at all, so every edit is checked before any is made.
-        let mut effects = Vec::with_capacity(edits.len());
-        for (nth, edit) in &edits {
-            let queued = &self.rows[indexes[*nth]];
-            let map = &queued.key.map;
-            let expired = queued.row().is_some_and(|row| map.has_expired(row, now_ms));
-            let live_row = queued.row().filter(|_| !expired);
-            let effect = map.effect(edit, &queued.key.column_values(), live_row, now_ms)?;
-            if let Some(RowChange::Assign(cells)) = &effect.row {
-                cells.iter().try_for_each(|(field, cell)| check_integer(map, *field, cell))?;
-            }
-            if effect.row.is_some() && queued.pending().is_some_and(QueueEntry::is_full) {
-                return Err("ERR this key has too many writes that wait for Postgres; try again \
-                            once they have landed"
-                    .into());
-            }
-            effects.push((indexes[*nth], effect, expired));
-        }
-        for (index, effect, expired) in effects {
-            let queued = &mut self.rows[index];
+        protocol: Protocol,
+    ) -> Reply {
+        let rows: SmallVec<[_; 2]> =
+            indexes.iter().map(|&index| self.rows[index].key_row(index, self.now_ms)).collect();
+        let check = |nth: usize, effect: &Effect| self.rows[indexes[nth]].check(effect);
+        let (reply, effects) =
+            run_on_rows(command, &rows, self.now_ms, protocol, check).map_err(Failure::coded)?;
+        drop(rows);
+        for KeyEffect { nth, effect, expired, .. } in effects {
+            let queued = &mut self.rows[indexes[nth]];
             queued.evicted |= effect.copy_life.is_some();
             if let Some(change) = effect.row
                 && let Ok(pending) = queued.state.get_or_insert_with(|| Ok(QueueEntry::of(None)))
             {
-                let write = Write { change, expired, increments: is_increment(command) };
+                let write = Write { change, expired, increments: command.op.is_increment };
                 pending.write(queued.key, write, &self.context);
                 queued.written = true;
             }
         }
-        Ok(())
+        Ok(reply)
     }
 }
 
-/// Whether the command replaces whole values without a look at them, and so needs no row.
-pub fn is_blind(command: &MappedCommand) -> bool {
-    let replaces =
-        command.op.name == "mset" || command.op.name == "set" && command.args().len() == 3;
+/// Whether the command can be queued without reading its rows: it is blind, and each key's value
+/// is all that its entry holds.
+pub fn needs_no_row(command: &MappedCommand) -> bool {
     let is_one_cell =
         |map: &Map| matches!(map.layout, Layout::String(_)) && map.expires_at.is_none();
-    replaces && command.keys.iter().all(|key| is_one_cell(&key.map))
-}
-
-fn is_increment(command: &MappedCommand) -> bool {
-    matches!(
-        command.op.name,
-        "incr" | "decr" | "incrby" | "decrby" | "incrbyfloat" | "hincrby" | "hincrbyfloat"
-    )
+    command.blindness() == Blindness::SetsValue
+        && command.keys.iter().all(|key| is_one_cell(&key.map))
 }
 
 /// What WATCH compares. A row's own version will not do, since draining changes it.
@@ -192,7 +187,8 @@ pub fn version(value: Option<&Value>) -> u32 {
         .map_or(0, |value| (foldhash::quality::FixedState::default().hash_one(value) as u32).max(1))
 }
 
-/// Postgres would reject it later, along with the increments that it was coalesced with.
+/// Refuses a value that does not fit an integer column. Postgres would reject it only after the
+/// client was answered, and the writes that were merged with it would be lost too.
 fn check_integer(map: &Map, field: usize, cell: &Option<Bytes>) -> Result<(), String> {
     let relation = &map.lookup.relation;
     let column = relation.column_of(field);

@@ -6,12 +6,12 @@ use bytes::Bytes;
 use serde_json::{Map as Object, Value, json};
 
 use super::decimal::add_difference;
-use super::entry::RowWrite;
+use super::format::RowWrite;
 use super::part::{Cell, Part};
 use crate::mapping::map::Key;
 use crate::postgres::DbError;
 
-/// What was asked of a row: values to set, and amounts to add.
+/// The rejected writes to a row: values to set, and amounts to add.
 #[derive(Default)]
 pub struct RejectedWrites {
     deletes: bool,

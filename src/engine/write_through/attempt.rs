@@ -9,15 +9,16 @@ use tokio::time::Instant;
 use super::job::{Job, MAX_BYTES};
 use super::plan::{self, PlannedGroup, Progress};
 use super::queue::{Queue, Reservation};
+use crate::engine::outcome::{Outcome, Replies};
 use crate::failure::Failure;
-use crate::mapping::group::{Mark, Watch, WriteScope};
 use crate::mapping::map::Key;
 use crate::mapping::row_set::RowSet;
 use crate::mapping::row_state::RowStatus;
+use crate::mapping::watch::{Mark, Watch};
 use crate::postgres::sql::{self, Locking};
 use crate::postgres::statement::Statement;
 use crate::postgres::{DbError, ErrorKind};
-use crate::resp::{Protocol, Writer};
+use crate::resp::Protocol;
 use crate::rows::LiveSchema;
 use crate::rows::round_trip::RoundTrip;
 use crate::rows::transaction::{Transaction, TransactionError, Transactions};
@@ -27,7 +28,7 @@ use crate::sabotage;
 const SKIPPING_LOCK_TIMEOUT: Duration = Duration::from_millis(20);
 /// A blind UPDATE cannot skip a locked row, but may wait out another proxy's commit.
 const BLIND_LOCK_TIMEOUT: Duration = Duration::from_millis(5);
-/// A batch that waits for locks does so in spells, so that each such batch gets its turn.
+/// A batch that waits for locks gives up after this long and queues again, so that others can wait too.
 const WAITING_LOCK_TIMEOUT: Duration = Duration::from_millis(100);
 /// Triggers and constraints make each command a round trip. Past this many, a batch commits what it
 /// has, so that the rest take turns with other clients' writes.
@@ -37,8 +38,9 @@ const MAX_ROUND_TRIPS: usize = 64;
 pub enum LockStrategy {
     /// Writes without locking first, if no command needs to know its row.
     Blind,
+    /// Locks and reads the rows, and then writes them.
     LockFirst,
-    /// Each command has a savepoint of its own.
+    /// The same with a savepoint for each command, so that one of a MULTI can fail alone.
     SavepointPerCommand,
 }
 
@@ -75,7 +77,7 @@ struct Attempt<'a> {
     schema: &'a LiveSchema,
     queue: &'a Queue,
     reservation: &'a Reservation,
-    /// Those of the watched keys, as read once their rows were held.
+    /// The marks of the watched keys, read after their rows were locked.
     marks: HashMap<Bytes, Mark>,
     strategy: LockStrategy,
 }
@@ -128,11 +130,11 @@ impl Attempt<'_> {
             None => self.run_under_locks(jobs, plans).await?,
         };
         self.transaction.commit(|| self.queue.pass_turn(self.reservation)).await?;
-        let committed = plans.iter().zip(&progress).flat_map(|(plan, done)| &plan[..done.groups]);
-        let writes = committed
-            .flat_map(|p| &p.group.commands)
-            .filter(|command| command.write_scope() == WriteScope::Row);
-        writes.flat_map(|command| &command.keys).for_each(|key| key.map.stats.writes.add(1));
+        for (plan, done) in plans.iter().zip(&progress) {
+            for planned in &plan[..done.outcomes.len()] {
+                planned.group.count_writes();
+            }
+        }
         Ok(progress)
     }
 
@@ -160,16 +162,15 @@ impl Attempt<'_> {
                 if !done.locked.is_empty() || is_full {
                     break;
                 }
-                self.run_group(planned, &mut done.replies, job.protocol).await?;
-                done.groups += 1;
+                done.outcomes.push(self.run_group(planned, job.protocol).await?);
             }
             progress.push(done);
         }
         Ok(progress)
     }
 
-    /// Waits for the rows that were locked without holding the job's others, and lets them go again:
-    /// rows are always locked in one order.
+    /// Waits until the rows that the job found locked are free, and releases them at once. Holding
+    /// them while locking the job's other rows would break the lock order that prevents deadlocks.
     async fn wait_for_contested(&mut self, job: &Job) -> Result<(), DbError> {
         let Some(conflict) = job.conflict.as_ref().filter(|_| job.rows.len() > 1) else {
             return Ok(());
@@ -183,7 +184,8 @@ impl Attempt<'_> {
         self.transaction.session.run(&round_trip.statements).await.map(drop)
     }
 
-    /// `begin` need only precede the commit, so it shares a round trip with the locks.
+    /// Begins the transaction, and locks the rows or writes them blind. The intents are needed only
+    /// by the commit, so Redis takes them meanwhile.
     async fn open(&mut self, blind: bool) -> Result<(), AttemptError> {
         let lock_timeout = match self.reservation.locking {
             _ if blind => BLIND_LOCK_TIMEOUT,
@@ -227,9 +229,9 @@ impl Attempt<'_> {
                 true,
             ));
         }
-        absent
-            .iter()
-            .for_each(|&index| self.transaction.row_set.states[index].status = RowStatus::Unread);
+        for &index in &absent {
+            self.transaction.row_set.states[index].status = RowStatus::Unread;
+        }
         round_trip.read(&self.transaction.row_set, absent.into_iter(), self.reservation.locking);
         self.transaction.send(&round_trip).await.map(drop)
     }
@@ -237,33 +239,31 @@ impl Attempt<'_> {
     async fn run_group(
         &mut self,
         planned: &PlannedGroup<'_>,
-        out: &mut Vec<u8>,
         protocol: Protocol,
-    ) -> Result<(), DbError> {
+    ) -> Result<Outcome, DbError> {
         let PlannedGroup { group, watched, commands } = planned;
         self.make_known(watched).await?;
         let mut watches = group.watched.iter().zip(watched);
         if !watches.all(|((key, watch), &index)| self.is_unchanged(key, watch, index)) {
-            Writer::new(out, protocol).nil_array();
-            return Ok(());
+            return Ok(Outcome::WatchFailed);
         }
-        group.open_reply(&mut Writer::new(out, protocol));
+        let mut replies = Replies::new();
         for (command, indexes) in group.commands.iter().zip(commands) {
             self.make_known(indexes).await?;
-            let start = out.len();
-            self.transaction.row_set.run(command, indexes, out, protocol);
+            let mut reply =
+                self.transaction.row_set.run(command, indexes, protocol).map_err(Failure::coded);
             if self.strategy == LockStrategy::SavepointPerCommand
                 && let Some(refusal) = self.flush_under_savepoint().await?
             {
-                out.truncate(start);
-                Writer::new(out, protocol).error(&self.schema.note_failure(refusal).line());
+                reply = Err(self.schema.note_failure(refusal));
             }
+            replies.push(reply);
         }
-        Ok(())
+        Ok(Outcome::Ran(replies))
     }
 
     fn is_unchanged(&self, key: &Key, watch: &Watch, index: usize) -> bool {
-        // This batch removes marks only as it commits.
+        // Marks are removed only at the commit, so count those that earlier groups will remove as gone.
         let mark = self
             .marks
             .get(&key.name)
@@ -271,7 +271,7 @@ impl Attempt<'_> {
         watch.holds(self.transaction.row_set.version(key, index), mark.copied())
     }
 
-    /// Makes the rows known, which mostly they are already.
+    /// Sends changes and reads rows until these rows are `Known`. Mostly there is nothing to do.
     async fn make_known(&mut self, indexes: &[usize]) -> Result<(), DbError> {
         if !indexes.is_empty() && self.transaction.row_set.must_flush_for(indexes) {
             self.transaction.flush(RoundTrip::default()).await?;

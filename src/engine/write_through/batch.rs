@@ -1,4 +1,5 @@
-//! Sees a batch through. One bad write, or one locked row, must not fail or stall the others.
+//! Runs a batch until each job has an answer or is queued again. A batch that fails is halved and
+//! retried, so that one bad write, or one locked row, does not fail or stall the others.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -29,7 +30,7 @@ pub struct BatchContext {
 pub struct Batch<'a> {
     context: &'a BatchContext,
     reservation: &'a Reservation,
-    /// Groups of jobs still to try, the next one last.
+    /// The sets of jobs still to try, the next one last.
     subsets: Vec<Vec<Job>>,
     /// Jobs that go back to the queue.
     deferred: Vec<Job>,
@@ -79,7 +80,10 @@ impl Batch<'_> {
         }
         let error = match outcome {
             Ok(progress) => {
-                return jobs.into_iter().zip(progress).for_each(|(job, p)| self.advance(job, p));
+                for (job, progress) in jobs.into_iter().zip(progress) {
+                    self.advance(job, progress);
+                }
+                return;
             }
             Err(AttemptError::Postgres(error)) if error.kind != ErrorKind::Unavailable => error,
             Err(error) => return self.fail(jobs, error),
@@ -106,14 +110,15 @@ impl Batch<'_> {
             job.conflict = Some(Box::new(Conflict { cause: error.to_string(), keys: Vec::new() }));
             self.deferred.push(job);
         } else {
-            job.fail(1, &self.context.schema.note_failure(error).line());
+            job.fail(1, self.context.schema.note_failure(error));
             job.conflict = None;
             self.requeue(job, 1, true);
         }
     }
 
-    fn advance(&mut self, mut job: Job, Progress { groups, replies, locked }: Progress) {
-        job.answer(groups, replies);
+    fn advance(&mut self, mut job: Job, Progress { outcomes, locked }: Progress) {
+        let groups = outcomes.len();
+        job.answer(outcomes);
         let attempt_size = if locked.is_empty() { groups * 2 } else { 1 };
         let cause = "another transaction has locked the row";
         job.conflict =
@@ -124,7 +129,7 @@ impl Batch<'_> {
     fn requeue(&mut self, job: Job, attempt_size: usize, progressed: bool) {
         if let Some(mut job) = job.finish_if_done() {
             job.set_attempt_size(attempt_size);
-            // The groups that are left have waited for those before them, not for Postgres.
+            // Time spent on earlier groups does not count against the timeout of the rest.
             if progressed {
                 job.extend_deadline(self.context.transactions.database.timeout);
             }
@@ -146,11 +151,9 @@ impl Batch<'_> {
             }
         };
         for mut job in jobs {
-            job.fail(job.attempt_size, &failure.line());
-            job.fail(
-                usize::MAX,
-                "ERR an earlier write on this connection failed; nothing was written",
-            );
+            job.fail(job.attempt_size, failure.clone());
+            let skipped = Failure::new("an earlier write on this connection failed");
+            job.fail(usize::MAX, skipped.and_nothing_written());
             job.finish_if_done();
         }
     }

@@ -1,4 +1,4 @@
-//! One client's consecutive writes. They commit in order, together or not.
+//! One client's consecutive writes. They commit in order, in one transaction or several.
 
 use std::collections::VecDeque;
 use std::hash::BuildHasher;
@@ -9,10 +9,12 @@ use smallvec::SmallVec;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
+use crate::engine::outcome::Outcome;
+use crate::failure::Failure;
 use crate::mapping::group::AtomicGroup;
 use crate::mapping::map::Key;
 use crate::mapping::schema::Schema;
-use crate::resp::{Protocol, Writer};
+use crate::resp::Protocol;
 
 /// A batch takes no further write once it has this much to send.
 pub const MAX_BYTES: usize = 4 << 20;
@@ -36,10 +38,10 @@ pub struct Job {
     pub rows: Rows,
     pub bytes: usize,
     pub deadline: Instant,
-    /// Set while it must wait for a lock, which only a batch of its own can afford.
+    /// Set while it must wait for a lock. It then gets a batch apart, so as not to stall others.
     pub conflict: Option<Box<Conflict>>,
-    replies: Vec<u8>,
-    done: oneshot::Sender<Vec<u8>>,
+    outcomes: Vec<Outcome>,
+    done: oneshot::Sender<Vec<Outcome>>,
 }
 
 pub struct Conflict {
@@ -54,8 +56,8 @@ impl Job {
         groups: Vec<AtomicGroup>,
         protocol: Protocol,
         timeout: Duration,
-    ) -> (Self, oneshot::Receiver<Vec<u8>>) {
-        let (done, replies) = oneshot::channel();
+    ) -> (Self, oneshot::Receiver<Vec<Outcome>>) {
+        let (done, outcomes) = oneshot::channel();
         let mut job = Self {
             schema,
             groups: groups.into(),
@@ -65,12 +67,12 @@ impl Job {
             bytes: 0,
             deadline: Instant::now(),
             conflict: None,
-            replies: Vec::new(),
+            outcomes: Vec::new(),
             done,
         };
         job.set_attempt_size(usize::MAX);
         job.extend_deadline(timeout);
-        (job, replies)
+        (job, outcomes)
     }
 
     pub fn current(&self) -> impl Iterator<Item = &AtomicGroup> {
@@ -79,7 +81,8 @@ impl Job {
 
     /// Takes fewer groups if they would not fit in a batch, but at least one.
     pub fn set_attempt_size(&mut self, attempt_size: usize) {
-        (self.attempt_size, self.bytes) = (0, 0);
+        self.attempt_size = 0;
+        self.bytes = 0;
         for group in self.groups.iter().take(attempt_size.max(1)) {
             let size: usize =
                 group.commands.iter().map(|command| command.args().bytes().len()).sum();
@@ -110,23 +113,27 @@ impl Job {
         }
     }
 
-    pub fn answer(&mut self, groups: usize, replies: Vec<u8>) {
-        self.groups.drain(..groups);
-        self.replies.extend(replies);
-    }
-
-    pub fn fail(&mut self, groups: usize, error: &str) {
-        for _ in self.groups.drain(..groups.min(self.groups.len())) {
-            Writer::new(&mut self.replies, self.protocol).error(error);
+    /// Finishes the first groups, one for each outcome.
+    pub fn answer(&mut self, outcomes: Vec<Outcome>) {
+        self.groups.drain(..outcomes.len());
+        if self.outcomes.is_empty() {
+            self.outcomes = outcomes;
+        } else {
+            self.outcomes.extend(outcomes);
         }
     }
 
-    /// Sends the replies if no group is left, and otherwise gives the job back.
+    /// Fails the first `count` groups, or all if there are fewer.
+    pub fn fail(&mut self, count: usize, failure: Failure) {
+        self.answer(vec![Outcome::Failed(failure); count.min(self.groups.len())]);
+    }
+
+    /// Sends the outcomes if no group is left, and otherwise gives the job back.
     pub fn finish_if_done(self) -> Option<Self> {
         if !self.groups.is_empty() {
             return Some(self);
         }
-        let _ = self.done.send(self.replies);
+        let _ = self.done.send(self.outcomes);
         None
     }
 }

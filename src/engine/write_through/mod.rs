@@ -13,6 +13,7 @@ use metrics::histogram;
 
 use self::batch::{Batch, BatchContext};
 use self::job::Job;
+use crate::engine::outcome::Outcome;
 use crate::failure::Failure;
 use crate::mapping::group::AtomicGroup;
 use crate::mapping::schema::Schema;
@@ -42,20 +43,20 @@ impl WriteThrough {
         });
     }
 
-    /// Commits the groups in order, and returns their replies.
+    /// Commits the groups in order, and returns an outcome for each.
     pub async fn write(
         &self,
         schema: Arc<Schema>,
         groups: Vec<AtomicGroup>,
         protocol: Protocol,
-    ) -> Vec<u8> {
+    ) -> Vec<Outcome> {
         let (count, transactions) = (groups.len(), &self.0.transactions);
         let marked: Vec<_> = groups.iter().flat_map(AtomicGroup::marked_keys).collect();
         transactions.marks.await_sql_writes(&marked).await;
-        let (job, replies) = Job::new(schema, groups, protocol, transactions.database.timeout);
+        let (job, outcomes) = Job::new(schema, groups, protocol, transactions.database.timeout);
         self.0.queue.push(job);
-        replies
-            .await
-            .unwrap_or_else(|_| Failure::outcome_unknown("shutting down").encode().repeat(count))
+        outcomes.await.unwrap_or_else(|_| {
+            vec![Outcome::Failed(Failure::outcome_unknown("shutting down")); count]
+        })
     }
 }

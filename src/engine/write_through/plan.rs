@@ -1,17 +1,18 @@
 //! Which rows a batch's commands use, and what the commands need to know of them. No I/O.
 
 use super::job::Job;
+use crate::engine::outcome::Outcome;
+use crate::failure::Failure;
 use crate::mapping::group::{AtomicGroup, MappedCommand};
 use crate::mapping::map::Key;
 use crate::mapping::row_set::RowSet;
-use crate::resp::Writer;
 use crate::trust::unix_millis;
 
-/// How many of a job's groups committed.
+/// How far one attempt got with a job.
 #[derive(Default)]
 pub struct Progress {
-    pub groups: usize,
-    pub replies: Vec<u8>,
+    /// One for each group that was run, from the first on.
+    pub outcomes: Vec<Outcome>,
     /// The keys of the next group whose rows another transaction has locked.
     pub locked: Vec<Key>,
 }
@@ -72,13 +73,14 @@ pub fn run_blind(
     let mut progress = Vec::with_capacity(jobs.len());
     let run_commands = |row_set: &mut RowSet| {
         for (job, plan) in jobs.iter().zip(plans) {
-            let done = progress.push_mut(Progress { groups: plan.len(), ..Progress::default() });
+            let mut outcomes = Vec::with_capacity(plan.len());
             for PlannedGroup { group, commands, .. } in plan {
-                group.open_reply(&mut Writer::new(&mut done.replies, job.protocol));
-                for (command, indexes) in group.commands.iter().zip(commands) {
-                    row_set.run(command, indexes, &mut done.replies, job.protocol);
-                }
+                let replies = group.commands.iter().zip(commands).map(|(command, indexes)| {
+                    row_set.run(command, indexes, job.protocol).map_err(Failure::coded)
+                });
+                outcomes.push(Outcome::Ran(replies.collect()));
             }
+            progress.push(Progress { outcomes, locked: Vec::new() });
         }
     };
     row_set.now_ms = unix_millis();

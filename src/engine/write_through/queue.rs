@@ -12,6 +12,7 @@ use tokio::time::Instant;
 
 use super::job::{Job, MAX_BYTES};
 use super::timing::{BatchTiming, MAX_TURN};
+use crate::failure::Failure;
 use crate::mapping::schema::Schema;
 use crate::postgres::sql::Locking;
 
@@ -31,14 +32,14 @@ struct State {
     waiting: VecDeque<Job>,
     /// Rows of the batches in flight. Later writes to them wait here, and so go in one batch.
     busy: HashMap<u64, Locking>,
-    /// Of the batches that skip locked rows.
+    /// Applies only to the batches that skip locked rows.
     timing: BatchTiming,
     blind_failed_at: Option<Instant>,
     skipping: usize,
     blocking: usize,
 }
 
-/// A batch's hold on its rows.
+/// Keeps other batches of this proxy off the rows of a batch in flight.
 pub struct Reservation {
     pub locking: Locking,
     started: Instant,
@@ -78,7 +79,7 @@ impl Queue {
         if reservation.locking == Locking::Skip {
             state.timing.end(reservation.jobs, Instant::now());
         }
-        // Those that got nowhere keep their place at the front.
+        // A job that made no progress has the earliest deadline, and goes back to the front.
         for job in unfinished.into_iter().rev() {
             match state.waiting.front().is_some_and(|next| job.deadline < next.deadline) {
                 true => state.waiting.push_front(job),
@@ -141,7 +142,7 @@ impl State {
                     conflict.as_ref().map_or("earlier writes are still waiting", |c| &c.cause);
                 job.fail(
                     usize::MAX,
-                    &format!("ERR Postgres: timed out, and nothing was written: {cause}"),
+                    Failure::new(format!("Postgres: timed out, and nothing was written: {cause}")),
                 );
                 job.finish_if_done();
             }
@@ -174,7 +175,7 @@ impl State {
             if job.conflict.is_some() || holders().any(|&holder| holder == Locking::Wait) {
                 return false;
             }
-            // Otherwise writes to single rows could keep a write to several waiting for ever.
+            // A waiting job with several rows keeps later jobs off them, or else it could starve.
             if holders().next().is_some() || job.rows.iter().any(|row| awaited.contains(row)) {
                 awaited.extend(job.rows.iter().copied().filter(|_| job.rows.len() > 1));
                 return false;
@@ -231,7 +232,9 @@ impl BatchSize {
         let admitted = self.schema.as_ref().is_none_or(fits);
         if admitted {
             self.schema.get_or_insert_with(|| job.schema.clone());
-            (self.jobs, self.rows, self.bytes) = (self.jobs + 1, rows, bytes);
+            self.jobs = self.jobs + 1;
+            self.rows = rows;
+            self.bytes = bytes;
         }
         admitted
     }

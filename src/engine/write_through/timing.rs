@@ -18,15 +18,16 @@ pub struct BatchTiming {
     has_turn: bool,
     /// How many jobs the batches in flight have.
     jobs_in_flight: usize,
-    /// The size of a crowd that has been answered since the last start, and when.
+    /// The size of a large batch that has ended since the last start, and when it ended.
     answered: Option<(usize, Instant)>,
 }
 
 impl BatchTiming {
-    /// Until when these many jobs wait, unless more come or a batch moves on.
+    /// When the next batch may start, with this many jobs waiting. `None` means now.
     pub fn held_until(&self, waiting: usize, now: Instant) -> Option<Instant> {
         let behind = self.last_start.filter(|_| self.has_turn || waiting < self.jobs_in_flight);
-        // Otherwise the first of a crowd gets a commit to itself, and the rest wait it out.
+        // After a large batch, wait for half of its clients to write again. Otherwise the first
+        // of them gets a commit to itself, and the rest wait for that to end.
         let ahead = self.answered.filter(|(answered, _)| waiting < answered / 2);
         let until = behind
             .map(|start| start + MAX_TURN)
@@ -34,8 +35,8 @@ impl BatchTiming {
         until.filter(|&until| until > now)
     }
 
-    /// How many jobs the next batch takes, beside those for the same rows. Half a large crowd can
-    /// commit while the other half is being prepared.
+    /// How many jobs the next batch takes, beside those for the same rows. Many waiting jobs are
+    /// split in two, so that one half commits while the other is being prepared.
     pub fn max_jobs(&self, waiting: usize) -> usize {
         if self.jobs_in_flight == 0 && waiting >= 2 * LARGE_BATCH {
             waiting / 2
@@ -45,7 +46,9 @@ impl BatchTiming {
     }
 
     pub fn start(&mut self, jobs: usize, now: Instant) {
-        (self.last_start, self.has_turn, self.answered) = (Some(now), true, None);
+        self.last_start = Some(now);
+        self.has_turn = true;
+        self.answered = None;
         self.jobs_in_flight += jobs;
     }
 

@@ -1,6 +1,7 @@
 //! The commands that read and set a key's time to live.
 
-use super::{Call, Edit, Error, Expiry, Outcome, unchanged};
+use super::call::{Call, ErrorLine, OpResult, unchanged};
+use super::value::{Edit, Expiry};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum TimeUnit {
@@ -19,13 +20,13 @@ impl TimeUnit {
         if matches!(self, Self::Seconds | Self::Milliseconds) { call.keys.now_ms() } else { 0 }
     }
 
-    fn deadline(self, call: &Call, amount: i64) -> Result<i64, Error> {
+    fn deadline(self, call: &Call, amount: i64) -> Result<i64, ErrorLine> {
         let span = amount.checked_mul(self.length_ms());
         span.and_then(|span| span.checked_add(self.origin_ms(call))).ok_or_else(|| invalid(call))
     }
 
     /// SET and its relatives, unlike EXPIRE, take only positive amounts.
-    pub fn positive_deadline(self, call: &Call, position: usize) -> Result<i64, Error> {
+    pub fn positive_deadline(self, call: &Call, position: usize) -> Result<i64, ErrorLine> {
         match call.integer(position)? {
             ..=0 => Err(invalid(call)),
             amount => self.deadline(call, amount),
@@ -33,7 +34,7 @@ impl TimeUnit {
     }
 }
 
-fn invalid(call: &Call) -> Error {
+fn invalid(call: &Call) -> ErrorLine {
     format!("ERR invalid expire time in '{}' command", call.name).into()
 }
 
@@ -47,7 +48,7 @@ pub fn change(call: &Call, expiry: Expiry) -> Option<Edit> {
     }
 }
 
-pub fn ttl(call: &mut Call, unit: TimeUnit) -> Outcome {
+pub fn ttl(call: &mut Call, unit: TimeUnit) -> OpResult {
     let reply = match call.keys.value(0).map(|_| call.keys.expires_at(0)) {
         None => -2,
         Some(None) => -1,
@@ -60,7 +61,7 @@ pub fn ttl(call: &mut Call, unit: TimeUnit) -> Outcome {
     unchanged()
 }
 
-pub fn expire(call: &mut Call, unit: TimeUnit) -> Outcome {
+pub fn expire(call: &mut Call, unit: TimeUnit) -> OpResult {
     const OPTIONS: [&str; 4] = ["nx", "xx", "gt", "lt"];
     let mut given = [false; 4];
     for position in 3..call.args.len() {
@@ -86,6 +87,6 @@ pub fn expire(call: &mut Call, unit: TimeUnit) -> Outcome {
     call.edit_and_count(if refused { None } else { change(call, Expiry::At(deadline)) })
 }
 
-pub fn persist(call: &mut Call) -> Outcome {
+pub fn persist(call: &mut Call) -> OpResult {
     call.edit_and_count(call.keys.value(0).and_then(|_| change(call, Expiry::Never)))
 }

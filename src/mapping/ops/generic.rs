@@ -2,15 +2,16 @@
 
 use foldhash::HashSet;
 
+use super::call::{Call, OpResult, unchanged};
 use super::set::NO_DIGESTS;
-use super::{Call, Edit, Outcome, Value, unchanged};
+use super::value::{Edit, Value};
 
-pub fn exists(call: &mut Call) -> Outcome {
+pub fn exists(call: &mut Call) -> OpResult {
     call.count((0..call.args.len() - 1).filter_map(|nth| call.keys.value(nth)).count());
     unchanged()
 }
 
-pub fn type_name(call: &mut Call) -> Outcome {
+pub fn type_name(call: &mut Call) -> OpResult {
     call.out.simple(match call.keys.value(0) {
         None => "none",
         Some(Value::String(_)) => "string",
@@ -19,7 +20,7 @@ pub fn type_name(call: &mut Call) -> Outcome {
     unchanged()
 }
 
-pub fn del(call: &mut Call) -> Outcome {
+pub fn del(call: &mut Call) -> OpResult {
     let mut seen = HashSet::default();
     let edits: Vec<_> = (0..call.args.len() - 1)
         .filter(|&nth| call.keys.value(nth).is_some() && seen.insert(call.keys.identity(nth)))
@@ -29,12 +30,12 @@ pub fn del(call: &mut Call) -> Outcome {
     Ok(edits)
 }
 
-pub fn delifeq(call: &mut Call) -> Outcome {
+pub fn delifeq(call: &mut Call) -> OpResult {
     let equal = call.string()? == call.args.get(2);
     call.edit_and_count(equal.then_some(Edit::Delete))
 }
 
-pub fn cad(call: &mut Call) -> Outcome {
+pub fn cad(call: &mut Call) -> OpResult {
     if call.exists() {
         return delifeq(call);
     }
@@ -42,7 +43,7 @@ pub fn cad(call: &mut Call) -> Outcome {
     unchanged()
 }
 
-pub fn delex(call: &mut Call) -> Outcome {
+pub fn delex(call: &mut Call) -> OpResult {
     let args = call.args;
     let delete = match (args.len(), call.keys.value(0)) {
         (2, value) => value.is_some(),

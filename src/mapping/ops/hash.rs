@@ -3,9 +3,10 @@
 use bytes::Bytes;
 use indexmap::IndexMap;
 
+use super::call::{Call, ErrorLine, MAX_ALLOCATION, OpResult, SYNTAX, edited, unchanged};
 use super::float::{Float, NOT_A_FLOAT};
 use super::string::reply_with_sum;
-use super::{Call, Edit, Error, MAX_ALLOCATION, Outcome, SYNTAX, edited, unchanged};
+use super::value::Edit;
 use crate::glob;
 use crate::resp::{Protocol, parse_integer};
 
@@ -16,7 +17,7 @@ fn find<'a>(hash: &'a [Field], name: &[u8]) -> Option<&'a [u8]> {
 }
 
 /// The value of the field that the command names first.
-fn field<'a>(call: &Call<'a, '_>) -> Result<Option<&'a [u8]>, Error> {
+fn field<'a>(call: &Call<'a, '_>) -> Result<Option<&'a [u8]>, ErrorLine> {
     Ok(find(call.hash()?, &call.args[2]))
 }
 
@@ -24,19 +25,19 @@ fn set_field(call: &Call, value: Bytes) -> Edit {
     Edit::Fields(vec![(call.owned(2), Some(value))])
 }
 
-pub fn hget(call: &mut Call) -> Outcome {
+pub fn hget(call: &mut Call) -> OpResult {
     call.bulk_or_nil(field(call)?);
     unchanged()
 }
 
-pub fn hmget(call: &mut Call) -> Outcome {
+pub fn hmget(call: &mut Call) -> OpResult {
     let hash = call.hash()?;
     call.out.array(call.args.len() - 2);
     call.args.iter().skip(2).for_each(|name| call.bulk_or_nil(find(hash, name)));
     unchanged()
 }
 
-pub fn hgetall(call: &mut Call) -> Outcome {
+pub fn hgetall(call: &mut Call) -> OpResult {
     let hash = call.hash()?;
     call.out.map(hash.len());
     hash.iter().for_each(|field| write_field(call, field, true));
@@ -50,29 +51,29 @@ fn write_field(call: &mut Call, (name, value): &Field, with_value: bool) {
     }
 }
 
-pub fn list(call: &mut Call, part: fn(&Field) -> &Bytes) -> Outcome {
+pub fn list(call: &mut Call, part: fn(&Field) -> &Bytes) -> OpResult {
     let hash = call.hash()?;
     call.out.array(hash.len());
     hash.iter().for_each(|field| call.out.bulk(part(field)));
     unchanged()
 }
 
-pub fn hlen(call: &mut Call) -> Outcome {
+pub fn hlen(call: &mut Call) -> OpResult {
     call.count(call.hash()?.len());
     unchanged()
 }
 
-pub fn hexists(call: &mut Call) -> Outcome {
+pub fn hexists(call: &mut Call) -> OpResult {
     call.count(field(call)?.is_some().into());
     unchanged()
 }
 
-pub fn hstrlen(call: &mut Call) -> Outcome {
+pub fn hstrlen(call: &mut Call) -> OpResult {
     call.count(field(call)?.map_or(0, <[u8]>::len));
     unchanged()
 }
 
-pub fn hrandfield(call: &mut Call) -> Outcome {
+pub fn hrandfield(call: &mut Call) -> OpResult {
     const OUT_OF_RANGE: &str = "ERR value is out of range";
     if call.args.len() == 2 {
         call.bulk_or_nil(fastrand::choice(call.hash()?).map(|field| &field.0[..]));
@@ -124,7 +125,7 @@ pub fn hrandfield(call: &mut Call) -> Outcome {
 }
 
 /// Returns every field at once whatever the cursor, as Redis does for a small hash.
-pub fn hscan(call: &mut Call) -> Outcome {
+pub fn hscan(call: &mut Call) -> OpResult {
     let args = call.args;
     let cursor = str::from_utf8(&args[2]).unwrap_or("?");
     if !cursor.is_empty() && cursor.strip_prefix('-').unwrap_or(cursor).parse::<u64>().is_err() {
@@ -151,20 +152,20 @@ pub fn hscan(call: &mut Call) -> Outcome {
     unchanged()
 }
 
-pub fn hset(call: &mut Call) -> Outcome {
+pub fn hset(call: &mut Call) -> OpResult {
     let (added, edit) = set_fields(call)?;
     call.count(added);
     edited(edit)
 }
 
-pub fn hmset(call: &mut Call) -> Outcome {
+pub fn hmset(call: &mut Call) -> OpResult {
     let (_, edit) = set_fields(call)?;
     call.out.ok();
     edited(edit)
 }
 
 /// The edit, and how many of its fields are new.
-fn set_fields(call: &Call) -> Result<(usize, Edit), Error> {
+fn set_fields(call: &Call) -> Result<(usize, Edit), ErrorLine> {
     if !call.args.len().is_multiple_of(2) {
         return Err(call.wrong_arity());
     }
@@ -176,18 +177,18 @@ fn set_fields(call: &Call) -> Result<(usize, Edit), Error> {
     Ok((added, Edit::Fields(fields.into_iter().collect())))
 }
 
-pub fn hsetnx(call: &mut Call) -> Outcome {
+pub fn hsetnx(call: &mut Call) -> OpResult {
     call.edit_and_count(field(call)?.is_none().then(|| set_field(call, call.owned(3))))
 }
 
-pub fn hincrby(call: &mut Call) -> Outcome {
+pub fn hincrby(call: &mut Call) -> OpResult {
     let increment = call.integer(3)?;
     let old = field(call)?.map_or(Some(0), parse_integer);
     let sum = reply_with_sum(call, old.ok_or("ERR hash value is not an integer")?, increment)?;
     edited(set_field(call, sum))
 }
 
-pub fn hincrbyfloat(call: &mut Call) -> Outcome {
+pub fn hincrbyfloat(call: &mut Call) -> OpResult {
     let increment = Float::parse(&call.args[3]).ok_or(NOT_A_FLOAT)?;
     if matches!(increment, Float::Infinite) {
         return Err("ERR value is NaN or Infinity".into());
@@ -198,13 +199,13 @@ pub fn hincrbyfloat(call: &mut Call) -> Outcome {
     edited(set_field(call, sum))
 }
 
-pub fn hdel(call: &mut Call) -> Outcome {
+pub fn hdel(call: &mut Call) -> OpResult {
     let mut removal = Removal::of(call.hash()?);
     call.count(call.args.iter().skip(2).filter_map(|name| removal.take(name)).count());
     removal.finish()
 }
 
-pub fn hgetdel(call: &mut Call) -> Outcome {
+pub fn hgetdel(call: &mut Call) -> OpResult {
     let mut removal = Removal::of(call.hash()?);
     if !call.args.is(2, "fields") {
         return Err("ERR Mandatory argument FIELDS is missing or not at the right position".into());
@@ -236,7 +237,7 @@ impl<'a> Removal<'a> {
         Some(value)
     }
 
-    fn finish(self) -> Outcome {
+    fn finish(self) -> OpResult {
         if self.removed.is_empty() { unchanged() } else { edited(Edit::Fields(self.removed)) }
     }
 }

@@ -1,6 +1,7 @@
 //! LCS, the longest common subsequence of two strings.
 
-use super::{Call, Error, MAX_ALLOCATION, Outcome, SYNTAX, Value, unchanged};
+use super::call::{Call, ErrorLine, MAX_ALLOCATION, OpResult, SYNTAX, unchanged};
+use super::value::Value;
 
 /// Bytes that are consecutive in both strings.
 struct Run {
@@ -8,7 +9,7 @@ struct Run {
     len: usize,
 }
 
-pub fn lcs(call: &mut Call) -> Outcome {
+pub fn lcs(call: &mut Call) -> OpResult {
     let keys = call.keys;
     let string = |nth| match keys.value(nth) {
         None => Ok(&b""[..]),
@@ -20,12 +21,16 @@ pub fn lcs(call: &mut Call) -> Outcome {
     let mut positions = 3..call.args.len();
     while let Some(position) = positions.next() {
         let is = |word| call.args.is(position, word);
-        match () {
-            () if is("idx") => indexes = true,
-            () if is("len") => only_len = true,
-            () if is("withmatchlen") => with_len = true,
-            () if is("minmatchlen") => min_len = call.integer(positions.next().ok_or(SYNTAX)?)?,
-            () => return Err(SYNTAX.into()),
+        if is("idx") {
+            indexes = true;
+        } else if is("len") {
+            only_len = true;
+        } else if is("withmatchlen") {
+            with_len = true;
+        } else if is("minmatchlen") {
+            min_len = call.integer(positions.next().ok_or(SYNTAX)?)?;
+        } else {
+            return Err(SYNTAX.into());
         }
     }
     if indexes && only_len {
@@ -63,7 +68,7 @@ fn write_run(call: &mut Call, run: &Run, with_len: bool) {
 }
 
 /// The subsequence, last run first. Among several as long, it is the one that Redis picks.
-fn common_runs(a: &[u8], b: &[u8]) -> Result<Vec<Run>, Error> {
+fn common_runs(a: &[u8], b: &[u8]) -> Result<Vec<Run>, ErrorLine> {
     let width = b.len() + 1;
     let cells = width.saturating_mul(a.len() + 1);
     if cells > MAX_ALLOCATION / size_of::<u32>() {
@@ -86,7 +91,8 @@ fn common_runs(a: &[u8], b: &[u8]) -> Result<Vec<Run>, Error> {
         let backward = a[..i].iter().rev().zip(b[..j].iter().rev());
         let len = backward.take_while(|(left, right)| left == right).count();
         if len > 0 {
-            (i, j) = (i - len, j - len);
+            i -= len;
+            j -= len;
             runs.push(Run { starts: [i, j], len });
         } else if longest[(i - 1) * width + j] > longest[i * width + j - 1] {
             i -= 1;

@@ -2,8 +2,9 @@
 
 use std::mem::discriminant;
 
+use super::call::{Call, ErrorLine, OpResult, SYNTAX, edited, unchanged};
 use super::expiry::{self, TimeUnit};
-use super::{Call, Edit, Error, Expiry, Outcome, SYNTAX, edited, unchanged};
+use super::value::{Edit, Expiry};
 
 pub const NO_DIGESTS: &str = "ERR IFDEQ and IFDNE do not work on a mapped key; use IFEQ or IFNE";
 
@@ -32,7 +33,7 @@ struct Options<'a> {
 
 impl<'a> Options<'a> {
     /// An option may be repeated, but not joined by a rival.
-    fn parse(call: &Call<'a, '_>, from: usize) -> Result<Self, Error> {
+    fn parse(call: &Call<'a, '_>, from: usize) -> Result<Self, ErrorLine> {
         let mut options = Self::default();
         let mut words = call.args.iter().enumerate().skip(from);
         while let Some((position, _)) = words.next() {
@@ -50,23 +51,31 @@ impl<'a> Options<'a> {
                 options.live(Life::Limited(unit))?;
                 continue;
             }
-            match () {
-                () if is("get") => options.get = true,
-                () if is("keepttl") => options.live(Life::KeepTtl)?,
-                () if is("persist") => options.live(Life::Persist)?,
-                () if is("nx") => options.require(Condition::Missing)?,
-                () if is("xx") => options.require(Condition::Exists)?,
-                () if is("ifeq") => options.require(Condition::Equal(operand()?))?,
-                () if is("ifne") => options.require(Condition::Different(operand()?))?,
-                () if is("ifdeq") || is("ifdne") => return Err(NO_DIGESTS.into()),
-                () => return Err(SYNTAX.into()),
+            if is("get") {
+                options.get = true;
+            } else if is("keepttl") {
+                options.live(Life::KeepTtl)?;
+            } else if is("persist") {
+                options.live(Life::Persist)?;
+            } else if is("nx") {
+                options.require(Condition::Missing)?;
+            } else if is("xx") {
+                options.require(Condition::Exists)?;
+            } else if is("ifeq") {
+                options.require(Condition::Equal(operand()?))?;
+            } else if is("ifne") {
+                options.require(Condition::Different(operand()?))?;
+            } else if is("ifdeq") || is("ifdne") {
+                return Err(NO_DIGESTS.into());
+            } else {
+                return Err(SYNTAX.into());
             }
         }
         Ok(options)
     }
 
     /// For the commands that take no condition and no GET.
-    fn parse_life(call: &Call<'a, '_>, from: usize, except: Life) -> Result<Self, Error> {
+    fn parse_life(call: &Call<'a, '_>, from: usize, except: Life) -> Result<Self, ErrorLine> {
         match Self::parse(call, from)? {
             options @ Self { condition: None, get: false, .. } if options.life != Some(except) => {
                 Ok(options)
@@ -75,14 +84,14 @@ impl<'a> Options<'a> {
         }
     }
 
-    fn live(&mut self, life: Life) -> Result<(), Error> {
+    fn live(&mut self, life: Life) -> Result<(), ErrorLine> {
         match self.life.replace(life) {
             Some(earlier) if earlier != life => Err(SYNTAX.into()),
             _ => Ok(()),
         }
     }
 
-    fn require(&mut self, condition: Condition<'a>) -> Result<(), Error> {
+    fn require(&mut self, condition: Condition<'a>) -> Result<(), ErrorLine> {
         match self.condition.replace(condition) {
             Some(earlier) if discriminant(&earlier) != discriminant(&condition) => {
                 Err(SYNTAX.into())
@@ -91,7 +100,7 @@ impl<'a> Options<'a> {
         }
     }
 
-    fn expiry(&self, call: &Call, default: Expiry) -> Result<Expiry, Error> {
+    fn expiry(&self, call: &Call, default: Expiry) -> Result<Expiry, ErrorLine> {
         Ok(match self.life {
             None => default,
             Some(Life::KeepTtl) => Expiry::Keep,
@@ -103,7 +112,7 @@ impl<'a> Options<'a> {
     }
 }
 
-pub fn set(call: &mut Call) -> Outcome {
+pub fn set(call: &mut Call) -> OpResult {
     let options = Options::parse(call, 3)?;
     if options.life == Some(Life::Persist) {
         return Err(SYNTAX.into());
@@ -124,22 +133,22 @@ pub fn set(call: &mut Call) -> Outcome {
     if holds { edited(Edit::Set(call.owned(2), expiry)) } else { unchanged() }
 }
 
-pub fn setnx(call: &mut Call) -> Outcome {
+pub fn setnx(call: &mut Call) -> OpResult {
     call.edit_and_count((!call.exists()).then(|| Edit::Set(call.owned(2), Expiry::Never)))
 }
 
-pub fn setex(call: &mut Call, unit: TimeUnit) -> Outcome {
+pub fn setex(call: &mut Call, unit: TimeUnit) -> OpResult {
     let deadline = unit.positive_deadline(call, 2)?;
     call.out.ok();
     edited(Edit::Set(call.owned(3), Expiry::At(deadline)))
 }
 
-pub fn getset(call: &mut Call) -> Outcome {
+pub fn getset(call: &mut Call) -> OpResult {
     call.bulk_or_nil(call.string()?);
     edited(Edit::Set(call.owned(2), Expiry::Never))
 }
 
-pub fn getex(call: &mut Call) -> Outcome {
+pub fn getex(call: &mut Call) -> OpResult {
     let options = Options::parse_life(call, 2, Life::KeepTtl)?;
     let Some(value) = call.string()? else {
         call.out.nil();
@@ -150,7 +159,7 @@ pub fn getex(call: &mut Call) -> Outcome {
     expiry::change(call, expiry).map_or_else(unchanged, edited)
 }
 
-pub fn cas(call: &mut Call) -> Outcome {
+pub fn cas(call: &mut Call) -> OpResult {
     let expiry = Options::parse_life(call, 4, Life::Persist)?.expiry(call, Expiry::Never)?;
     let Some(value) = call.string()? else {
         call.out.integer(-1);
@@ -159,13 +168,13 @@ pub fn cas(call: &mut Call) -> Outcome {
     call.edit_and_count((*value == call.args[2]).then(|| Edit::Set(call.owned(3), expiry)))
 }
 
-pub fn mset(call: &mut Call) -> Outcome {
+pub fn mset(call: &mut Call) -> OpResult {
     let edits = set_pairs(call)?;
     call.out.ok();
     Ok(edits)
 }
 
-pub fn msetnx(call: &mut Call) -> Outcome {
+pub fn msetnx(call: &mut Call) -> OpResult {
     let mut edits = set_pairs(call)?;
     if edits.iter().any(|(nth, _)| call.keys.value(*nth).is_some()) {
         edits.clear();
@@ -174,7 +183,7 @@ pub fn msetnx(call: &mut Call) -> Outcome {
     Ok(edits)
 }
 
-fn set_pairs(call: &Call) -> Outcome {
+fn set_pairs(call: &Call) -> OpResult {
     if call.args.len().is_multiple_of(2) {
         return Err(call.wrong_arity());
     }

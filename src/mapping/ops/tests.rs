@@ -1,7 +1,8 @@
 //! The edits that commands make. The property test compares their replies with a real Redis.
 
+use super::call::{SYNTAX, WRONG_TYPE};
 use super::*;
-use crate::resp::{Command, Protocol};
+use crate::resp::{Command, Protocol, Writer};
 
 const NOW: i64 = 1_000_000;
 
@@ -106,4 +107,23 @@ fn short_commands_cannot_ask_for_unbounded_memory() {
     assert!(run(&hash, "hrandfield k -9999999999").0.contains("out of range"));
     let long = OneKey(Some(Value::String(vec![0; 20_000].into())), None);
     assert!(run(&long, "lcs k k").0.contains("Insufficient memory"));
+}
+
+#[test]
+fn the_options_of_set_decide_whether_it_is_blind_and_creates_its_key() {
+    for (line, blindness, creates) in [
+        ("set k v", Blindness::SetsValue, true),
+        ("set k v PX 5", Blindness::SetsValueAndExpiry, true),
+        ("set k v nx", Blindness::NotBlind, true),
+        ("set k v ex 5 xx", Blindness::NotBlind, false),
+        ("set k v ifeq w", Blindness::NotBlind, false),
+        ("hdel k f", Blindness::NotBlind, false),
+        ("get k", Blindness::NotBlind, false),
+    ] {
+        let command = Command::new(&line.split(' ').collect::<Vec<_>>());
+        let args = command.args();
+        let op = Op::find(&args[0]).unwrap();
+        assert_eq!(op.blindness(args), blindness, "{line}");
+        assert_eq!(op.creates_missing_key(args), creates, "{line}");
+    }
 }
