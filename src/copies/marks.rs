@@ -17,8 +17,8 @@ use foldhash::HashMap;
 
 use super::scripts::{END_WATCHES, WATCH};
 use crate::failure::Failure;
-use crate::mapping::group::Mark;
 use crate::mapping::map::Key;
+use crate::mapping::watch::Mark;
 use crate::redis::RedisError;
 use crate::resp::Frame;
 use crate::store::new_token;

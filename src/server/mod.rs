@@ -11,6 +11,7 @@ mod forward;
 mod housekeeping;
 mod pipeline;
 mod reload;
+mod replies;
 mod routing;
 mod run;
 mod shared;

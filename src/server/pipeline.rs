@@ -4,6 +4,7 @@
 use super::commands::aside;
 use super::connection::{ClientSocket, Hangup, Relay, Session};
 use super::forward::{Forwarded, ReadReplies};
+use super::replies::write_reply;
 use super::run::Run;
 use super::shared::Shared;
 use super::window::Window;
@@ -93,9 +94,13 @@ async fn write_rows(
 ) -> usize {
     let count = run.len();
     let schema = run.policy.keys.schema.clone();
-    let replies = shared.engine.write(schema, run.writes, session.protocol()).await;
-    window.adjust(count, replies.len());
-    socket.write(&replies);
+    let outcomes = shared.engine.write(schema, run.writes, session.protocol()).await;
+    let mut out = socket.writer(session.protocol());
+    let before = out.written();
+    for outcome in outcomes {
+        write_reply(&outcome.into_only_reply(), &mut out);
+    }
+    window.adjust(count, out.written() - before);
     count
 }
 

@@ -10,9 +10,9 @@ use super::command::AsideCommand;
 use super::reader::Reader;
 use super::renewals::{Renewals, can_defer};
 use crate::copies::local_reads;
-use crate::mapping::group::{KeyState, KeyStates};
 use crate::mapping::map::Key;
 use crate::mapping::ops::{Edit, Value};
+use crate::mapping::run::{KeyState, KeyStates};
 use crate::resp::{Protocol, Writer};
 use crate::trust::{Entry, unix_millis};
 

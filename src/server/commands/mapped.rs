@@ -4,6 +4,7 @@ use super::{aside, plain, tracking};
 use crate::mapping::group::AtomicGroup;
 use crate::redis::commands::CommandInfo;
 use crate::server::connection::{CommandResult, Relay, Session};
+use crate::server::replies::write_reply;
 use crate::server::routing::{Policy, Split};
 use crate::server::shared::Shared;
 
@@ -18,10 +19,14 @@ pub async fn run(
     relay.drain(session).await?;
     let group = AtomicGroup::single(command);
     tracking::track_rows(&shared.engine, session, relay, &group).await?;
-    let reply = shared.engine.execute(policy.keys.schema.clone(), group, session.protocol()).await;
-    let Some((command, join)) = plain.filter(|_| !reply.starts_with(b"-")) else {
-        relay.reply(session, |out| out.raw(&reply));
-        return Ok(());
+    let outcome =
+        shared.engine.execute(policy.keys.schema.clone(), group, session.protocol()).await;
+    let (reply, (command, join)) = match (outcome.into_only_reply(), plain) {
+        (Ok(reply), Some(plain)) => (reply, plain),
+        (reply, _) => {
+            relay.reply(session, |out| write_reply(&reply, out));
+            return Ok(());
+        }
     };
     let rest = policy.keys.aside_command(info, command.args(), session.login.database);
     let answer = if rest.keys.is_empty() {

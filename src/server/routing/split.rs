@@ -60,9 +60,10 @@ impl Split {
 }
 
 impl Join {
+    /// `mapped` is a successful reply, and `plain` is whatever Redis answered.
     pub fn write(&self, mapped: &[u8], plain: &[u8], out: &mut Writer) {
-        if let Some(error) = [mapped, plain].into_iter().find(|reply| reply.starts_with(b"-")) {
-            return out.raw(error);
+        if plain.starts_with(b"-") {
+            return out.raw(plain);
         }
         match self {
             Self::Interleave(order) => {

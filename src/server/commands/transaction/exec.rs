@@ -4,12 +4,13 @@ use bytes::Bytes;
 
 use super::multi::{Multi, Queued};
 use super::watch::Watches;
-use crate::engine::Engine;
+use crate::engine::{Engine, Outcome, Replies};
 use crate::failure::Failure;
 use crate::mapping::group::AtomicGroup;
 use crate::resp::{Args, Protocol, Writer, elements};
 use crate::server::commands::{aside, intercept, session, tracking};
 use crate::server::connection::{CommandResult, Hangup, RedisConnections, Relay, Session};
+use crate::server::replies::write_reply;
 use crate::server::routing::Policy;
 use crate::server::shared::Shared;
 
@@ -117,9 +118,9 @@ impl Exec {
         let plain;
         if rows_first {
             mapped = run_on_rows(&shared.engine, policy, group, session.protocol()).await;
-            if elements(&mapped).is_none() {
+            if let Some(reply) = reply_unless_ran(&mapped, session.protocol()) {
                 self.abandon(&mut relay.redis);
-                return Ok(mapped.into());
+                return Ok(reply);
             }
             plain = match self.run_on_redis(shared, session, relay, policy, exec).await? {
                 Ok(replies) => replies,
@@ -135,7 +136,7 @@ impl Exec {
             mapped = run_on_rows(&shared.engine, policy, group, session.protocol()).await;
         }
         let plain = self.intercept_replies(shared, session, &mut relay.redis, &plain).await;
-        Ok(self.join(&mapped, plain, session.protocol()).into())
+        Ok(self.join(mapped, plain, session.protocol()))
     }
 
     /// Returns the array of replies if Redis ran its part, and as an error any other reply to EXEC.
@@ -216,15 +217,21 @@ impl Exec {
     }
 
     /// Puts the replies of the two parts back in the order of their commands.
-    fn join(&self, mapped: &[u8], plain: Vec<Vec<u8>>, protocol: Protocol) -> Vec<u8> {
-        let mapped_replies = match elements(mapped) {
-            Some(replies) => replies,
+    fn join(&self, mapped: Outcome, plain: Vec<Vec<u8>>, protocol: Protocol) -> Bytes {
+        let mapped_replies = match mapped {
+            Outcome::Ran(replies) => replies,
             // Redis has written, so the error is only the reply to each mapped command.
-            None if mapped.starts_with(b"-") && self.writes_to_redis() => Vec::new(),
-            None => return mapped.to_vec(),
+            Outcome::Failed(failure) if self.writes_to_redis() => {
+                Replies::from_elem(Err(failure), self.multi.order().len())
+            }
+            _ => return reply_unless_ran(&mapped, protocol).unwrap_or_default(),
         };
         let mut mapped_replies = mapped_replies.into_iter();
-        let mut next_mapped = || mapped_replies.next().unwrap_or(mapped);
+        let mut next_mapped = || {
+            mapped_replies
+                .next()
+                .unwrap_or_else(|| Err(Failure::new("a mapped command got no reply")))
+        };
         let mut plain_replies = plain.into_iter();
         let mut next_plain = || plain_replies.next().unwrap_or_default();
         let mut reply = Vec::new();
@@ -233,11 +240,27 @@ impl Exec {
         for queued in self.multi.order() {
             match queued {
                 Queued::Plain | Queued::Intercepted(..) => out.raw(&next_plain()),
-                Queued::Mapped => out.raw(next_mapped()),
-                Queued::Both(join) => join.write(next_mapped(), &next_plain(), &mut out),
+                Queued::Mapped => write_reply(&next_mapped(), &mut out),
+                Queued::Both(join) => match (next_mapped(), next_plain()) {
+                    (Ok(mapped), plain) => join.write(&mapped, &plain, &mut out),
+                    (failed, _) => write_reply(&failed, &mut out),
+                },
             }
         }
-        reply
+        reply.into()
+    }
+}
+
+/// The reply to EXEC, if its mapped part did not run.
+fn reply_unless_ran(mapped: &Outcome, protocol: Protocol) -> Option<Bytes> {
+    match mapped {
+        Outcome::Ran(_) => None,
+        Outcome::Failed(failure) => Some(failure.encode()),
+        Outcome::WatchFailed => {
+            let mut reply = Vec::new();
+            Writer::new(&mut reply, protocol).nil_array();
+            Some(reply.into())
+        }
     }
 }
 
@@ -246,9 +269,9 @@ async fn run_on_rows(
     policy: &Policy,
     group: AtomicGroup,
     protocol: Protocol,
-) -> Vec<u8> {
+) -> Outcome {
     if group.keys().next().is_none() {
-        return b"*0\r\n".to_vec();
+        return Outcome::Ran(Replies::new());
     }
     engine.execute(policy.keys.schema.clone(), group, protocol).await
 }

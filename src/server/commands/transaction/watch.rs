@@ -5,9 +5,9 @@ use std::borrow::Cow;
 use bytes::Bytes;
 
 use crate::engine::Engine;
-use crate::mapping::group::Watch;
 use crate::mapping::map::Key;
 use crate::mapping::schema::Schema;
+use crate::mapping::watch::Watch;
 use crate::redis::commands::CommandInfo;
 use crate::resp::{Args, Command};
 use crate::server::connection::{CommandResult, Relay, Session};
