@@ -214,8 +214,8 @@ impl<'a> Delivery<'a> {
         let links = self.source.monitor.trust.links()?;
         let connection = self.source.monitor.connection.of(&links);
         let mut call = queue::call(&links.home().names, &TAKE);
-        call.arg(connection.seen_clock()).arg(new_token());
-        free.iter().fold(&mut call, |call, (key, _)| call.key(&key.name));
+        call.argument("seen_clock", connection.seen_clock()).argument("new_stamp", new_token());
+        call.keys(free.iter().map(|(key, _)| &key.name));
         let reply = links.home().run(&call).await?;
         let [Frame::Integer(clock), entries] = reply.items() else { return Ok(()) };
         self.clock = *clock;
@@ -324,14 +324,15 @@ async fn settle(
 ) -> Result<(), Failure> {
     let Some(first) = taken.first() else { return Ok(()) };
     let links = source.monitor.trust.links()?;
-    let record = rejection.map(|error| first.rejection_record(error)).unwrap_or_default();
+    let record = rejection.map(|error| first.rejection_record(error));
     let mut call = queue::call(&links.home().names, &SETTLE);
-    call.number(clock).arg(new_token()).arg(record).number(source.max_backlog);
+    call.argument("taken_at", clock).argument("new_stamp", new_token());
+    call.argument("rejection", record).argument("max_records", source.max_backlog);
     for taken @ TakenEntry { key, index, stamps, pending, before, .. } in taken {
         let row = if rejection.is_some() { before } else { &row_set.states[*index].row };
         let receipt = pending.receipt(&key.map, row.as_ref(), rejection.is_some());
-        let left_at = taken.left_at().map(|place| place.to_string()).unwrap_or_default();
-        call.key(&key.name).arg(stamps).arg(receipt).arg(left_at);
+        call.key(&key.name).argument("stamps", stamps).argument("receipt", receipt);
+        call.argument("left_at", taken.left_at());
     }
     let dropped_record = links.home().run(&call).await?.integer() == Some(1);
     if let Some(error) = rejection {

@@ -119,7 +119,8 @@ impl Drainer {
     async fn page(&self, last: i64, skip: usize, count: usize) -> Result<Vec<Bytes>, Failure> {
         let links = self.backends.trust.links()?;
         let mut call = queue::call(&links.home().names, &PAGE);
-        call.arg(&*PROXY_NAME).number(last).number(skip).number(count);
+        call.argument("proxy", &*PROXY_NAME).argument("last_place", last);
+        call.argument("skip", skip).argument("count", count);
         let names = links.home().run(&call).await?;
         Ok(names.items().iter().filter_map(Frame::bytes).cloned().collect())
     }

@@ -28,7 +28,6 @@ use crate::mapping::ops::Value;
 use crate::redis::RedisError;
 use crate::resp::{Frame, Protocol};
 use crate::sabotage;
-use crate::store::encoding::decode_copy;
 use crate::store::{MAX_KEYS, new_token};
 use crate::trust::Trust;
 use crate::trust::links::ShardLinks;
@@ -327,7 +326,7 @@ impl EnqueueBatch {
         indexes: &[usize],
     ) -> Result<Frame, RedisError> {
         let (mut call, stamp) = (queue::call(&links.home().names, &ENQUEUE), new_token());
-        call.arg(&*PROXY_NAME).number(self.max_backlog);
+        call.argument("proxy", &*PROXY_NAME).argument("max_backlog", self.max_backlog);
         // Each new part's id, and the position of its key in the call.
         let mut issued = Vec::new();
         for (nth, &index) in indexes.iter().enumerate() {
@@ -337,12 +336,12 @@ impl EnqueueBatch {
                 issued.push((id.clone(), nth));
                 id
             };
-            call.key(&queued.key.name).number(queued_rows.bundle_of(index)).arg(&queued.stamp);
+            call.key(&queued.key.name).argument("bundle", queued_rows.bundle_of(index));
+            call.argument("stamp", &queued.stamp);
             match queued.pending().filter(|_| queued.written) {
-                Some(pending) => {
-                    call.arg(pending.encode(&queued.key.map, stamp.as_bytes(), new_id))
-                }
-                None => call.arg(if queued.evicted { "-" } else { "" }),
+                Some(pending) => call
+                    .argument("entry", pending.encode(&queued.key.map, stamp.as_bytes(), new_id)),
+                None => call.argument("entry", if queued.evicted { "-" } else { "" }),
             };
         }
         let verdicts = links.home().run(&call).await?;

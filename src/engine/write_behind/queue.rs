@@ -27,7 +27,7 @@ pub static PROXY_NAME: LazyLock<String> = LazyLock::new(new_token);
 
 pub fn call(names: &Names, script: &'static Script) -> Call {
     let mut call = names.call(script);
-    names.queue_keys().iter().fold(&mut call, |call, key| call.key(key));
+    call.keys(names.queue_keys());
     call
 }
 
@@ -61,8 +61,9 @@ pub async fn peek(
     seen_clock: &str,
 ) -> Result<Peeked, RedisError> {
     let (count, mut call) = (names.len(), call(&links.home().names, &PEEK));
-    call.arg(new_token()).arg(epoch).arg(shapes).arg(seen_clock);
-    names.for_each(|name| _ = call.key(name));
+    call.argument("ticket", new_token()).argument("epoch", epoch);
+    call.argument("shapes", shapes).argument("seen_clock", seen_clock);
+    call.keys(names);
     match links.home().run(&call).await?.items() {
         [
             Frame::Integer(now_ms),
@@ -88,8 +89,10 @@ pub async fn look(
     with_tickets: bool,
 ) -> Result<(i64, Vec<Bytes>), RedisError> {
     let mut call = call(&links.home().names, &LOOK);
-    call.arg(if with_tickets { new_token() } else { String::new() });
-    names.iter().fold(&mut call, |call, name| call.arg(name));
+    call.argument("ticket", with_tickets.then(new_token));
+    for name in names {
+        call.argument("key", name);
+    }
     match links.home().run(&call).await?.items() {
         [Frame::Integer(now_ms), Frame::Array(found)] if found.len() == names.len() => {
             Ok((*now_ms, contents(found)))

@@ -4,13 +4,18 @@
 -- on its bundle's keys, and the others stand back until its next call. A proxy that has to stand
 -- back gives up its own turns, so that two never wait for each other.
 --
--- Arguments: the proxy's name and the backlog's limit. Then for each key its bundle, the stamp or
--- ticket that was seen, and the new entry: '' for none, or '-' only to drop the copy.
 -- Returns a verdict for each key.
 
 local QUEUED, CHANGED, FULL, STAND_BACK = 0, 1, 2, 3
 local TURN_MS = 100
-local me = ARGV[3]
+
+local me, max_backlog = argument('proxy'), argument('max_backlog')
+-- For each key: its bundle, the stamp or ticket that `peek` found, and its new entry. The entry is
+-- '' if the key was only read, and '-' if only its copy is to be dropped.
+local bundles, stamps, new_entries = {}, {}, {}
+for i = 1, #keys do
+  bundles[i], stamps[i], new_entries[i] = argument('bundle'), argument('stamp'), argument('entry')
+end
 
 -- A turn is a field of TICKETS that starts with NUL, which no mapped key holds.
 local function turn_field(key)
@@ -28,22 +33,22 @@ end
 local entries, tickets = read_entries(), call('HMGET', TICKETS, unpack(keys))
 local verdict_of, growth_of = {}, {}
 for i = 1, #keys do
-  local bundle, entry, turn = ARGV[3 * i + 2], entries[i], turns[i]
+  local bundle, entry, turn = bundles[i], entries[i], turns[i]
   if turn and sub(turn, 1, 16) ~= me and tonumber(sub(turn, 17)) > now then
     verdict_of[bundle] = STAND_BACK
-  elseif (entry and sub(entry, 1, 16) or tickets[i]) ~= ARGV[3 * i + 3] and holds('behind-enqueue-cas') then
+  elseif (entry and sub(entry, 1, 16) or tickets[i]) ~= stamps[i] and holds('behind-enqueue-cas') then
     verdict_of[bundle] = verdict_of[bundle] or CHANGED
-  elseif not entry and #ARGV[3 * i + 4] > 1 then
+  elseif not entry and #new_entries[i] > 1 then
     growth_of[bundle] = (growth_of[bundle] or 0) + 1
   end
 end
 
-local room = ARGV[4] - call('HLEN', PENDING)
+local room = max_backlog - call('HLEN', PENDING)
 local guards, verdicts, written, places, fresh = read_guards(), {}, {}, {}, {}
 local more_in_format_2 = 0
 clock = math.max(clock, now_us)
 for i, key in ipairs(keys) do
-  local bundle, entry = ARGV[3 * i + 2], ARGV[3 * i + 4]
+  local bundle, entry = bundles[i], new_entries[i]
   if not verdict_of[bundle] then
     local growth = growth_of[bundle] or 0
     local fits = growth == 0 or growth <= room

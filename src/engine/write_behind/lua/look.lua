@@ -1,13 +1,19 @@
 -- Reads pending entries for readers, any number of them at one instant. peek.lua explains tickets.
 --
--- Arguments: a new ticket, or '' if none are wanted; then the keys, which are only fields here.
 -- Returns the time, and for each key its entry, its ticket or ''.
 
 -- Lua unpacks at most 8,000 values at once, and a ticket needs two.
 local CHUNK = 3000
-local ticket, found = ARGV[3], {}
-for first = 4, #ARGV, CHUNK do
-  local names, issued = { unpack(ARGV, first, math.min(first + CHUNK - 1, #ARGV)) }, {}
+-- A new ticket, or '' if none are wanted.
+local ticket = argument('ticket')
+
+local found = {}
+while has_arguments() do
+  -- These are only fields of the queue's hashes here, so they are not among KEYS.
+  local names, issued = {}, {}
+  while #names < CHUNK and has_arguments() do
+    names[#names + 1] = argument('key')
+  end
   local entries = call('HMGET', PENDING, unpack(names))
   local tickets = ticket ~= '' and call('HMGET', TICKETS, unpack(names)) or {}
   for i, name in ipairs(names) do

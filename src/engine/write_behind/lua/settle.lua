@@ -1,10 +1,11 @@
 -- Removes entries that Postgres has committed or rejected. One with writes that were not delivered
 -- stays, moves back in the queue, and gets a receipt for what is done.
 --
--- Arguments: the clock when they were taken, a new stamp, the record of one rejected entry or '',
--- and how many records may be kept. Then for each key its two stamps as taken, a receipt, and the
--- place of a part that was left out or ''.
 -- Returns 1 if a record had to be dropped.
+
+local taken_at, new_stamp = argument('taken_at'), argument('new_stamp')
+-- The record of the first key's rejected writes, or '' if the delivery was committed.
+local rejection, max_records = argument('rejection'), argument('max_records')
 
 -- So that one row which keeps failing leaves room for the records of others.
 local RECORDS_PER_KEY = 100
@@ -35,20 +36,22 @@ end
 
 local entries, done, done_in_format_2, kept, places = read_entries(), {}, 0, {}, {}
 for i, key in ipairs(keys) do
-  local entry, taken, receipt, left_at = entries[i], unpack(ARGV, 3 * i + 4, 3 * i + 6)
+  -- The entry's two stamps when it was taken, and the place of a part that was left out, or ''.
+  local taken, receipt, left_at = argument('stamps'), argument('receipt'), argument('left_at')
+  local entry = entries[i]
   if entry and (sub(entry, 1, 32) == taken and left_at == '' or not holds('behind-settle-cas')) then
     done[#done + 1] = key
     done_in_format_2 = done_in_format_2 + count_format_2(entry)
   elseif entry and sub(entry, 17, 32) == sub(taken, 17) then
     local last, count = last_part(entry) == WAITING and OPEN or last_part(entry), #kept
     kept[count + 1] = key
-    kept[count + 2] = ARGV[4] .. sub(entry, 17, 32) .. last .. sub(entry, 34) .. receipt
-    places[count + 1], places[count + 2] = left_at ~= '' and left_at or ARGV[3] + 1, key
+    kept[count + 2] = new_stamp .. sub(entry, 17, 32) .. last .. sub(entry, 34) .. receipt
+    places[count + 1], places[count + 2] = left_at ~= '' and left_at or taken_at + 1, key
   end
 end
 local dropped_record = false
-if ARGV[5] ~= '' then
-  dropped_record = not keep_record(keys[1], ARGV[5], tonumber(ARGV[6]))
+if rejection ~= '' then
+  dropped_record = not keep_record(keys[1], rejection, tonumber(max_records))
   drop(keys[1], read_guards()[1])
   apply()
 end

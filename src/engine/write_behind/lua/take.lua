@@ -1,16 +1,16 @@
 -- Reads entries for the drainer, and the clock. Any write that they lack is later than that.
 -- It seals the open part of each entry of format 2, so that later writes start another.
---
--- Arguments: the clock as the proxy last saw it, and a new stamp.
 
-fence_if_restored(ARGV[3])
+local seen_clock, new_stamp = argument('seen_clock'), argument('new_stamp')
+
+fence_if_restored(seen_clock)
 local entries, sealed, gone = read_entries(), {}, {}
 for i, key in ipairs(keys) do
   local entry = entries[i]
   if not entry then
     gone[#gone + 1] = key
   elseif last_part(entry) == OPEN then
-    entries[i] = ARGV[4] .. sub(entry, 17, 32) .. SEALED .. sub(entry, 34)
+    entries[i] = new_stamp .. sub(entry, 17, 32) .. SEALED .. sub(entry, 34)
     local count = #sealed
     sealed[count + 1], sealed[count + 2] = key, entries[i]
   end
