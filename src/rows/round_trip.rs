@@ -113,6 +113,7 @@ impl RoundTrip {
         }
     }
 
+    /// Updates the rows with what Postgres returned for each statement.
     pub fn apply_results(
         &self,
         row_set: &mut RowSet,

@@ -34,9 +34,10 @@ use crate::store::{Names, new_token};
 
 /// The first key of the drainers' advisory lock.
 const LOCK_SPACE: i32 = 0x544c_7762;
-/// LockedByOther rows are skipped, but a lock in an index or a foreign key can only be waited for.
+/// Locked rows are skipped, but a lock in an index or a foreign key can only be waited for.
 const LOCK_TIMEOUT: &str = "SET LOCAL lock_timeout = 20";
 
+/// Why a delivery did not settle its entries.
 pub enum DeliveryError {
     /// Another proxy is draining.
     Busy,

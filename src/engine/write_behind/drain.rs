@@ -23,7 +23,8 @@ const LINGER: Duration = Duration::from_millis(100);
 const SURVEY_INTERVAL: Duration = Duration::from_millis(50);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(200);
 const MAX_PAGE: usize = 1000;
-/// Each costs a lock timeout, so only so many go into finding which rows of a page are blocked.
+/// Each conflict costs a lock timeout. After this many, a page is no longer halved to find the
+/// blocked rows.
 const MAX_CONFLICTS: usize = 32;
 
 pub struct Drainer {
@@ -35,9 +36,11 @@ pub struct Drainer {
     last_warning: Option<String>,
 }
 
+/// Keys to deliver in one transaction.
 struct Chunk {
     keys: Vec<Key>,
-    /// A write is rejected only at a second try, after the rest: it may have needed one of those.
+    /// A write that Postgres refuses is tried once more after the rest of its page, since it may
+    /// depend on one of those. Only then is it rejected.
     last_try: bool,
     /// Whether a write that is held up could yet make this one valid.
     depends_on_others: bool,

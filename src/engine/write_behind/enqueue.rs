@@ -18,6 +18,7 @@ use super::queue::{self, ENQUEUE, PROXY_NAME};
 use super::queued_rows::{QueuedRow, QueuedRows, needs_no_row};
 use crate::batch::{Batcher, Work};
 use crate::config::Config;
+
 use crate::copies::marks::Marks;
 use crate::engine::outcome::Outcome;
 use crate::engine::read_through::ReadThrough;
@@ -28,6 +29,7 @@ use crate::mapping::ops::Value;
 use crate::redis::RedisError;
 use crate::resp::{Frame, Protocol};
 use crate::sabotage;
+use crate::store::encoding::{Shape, decode_copy};
 use crate::store::{MAX_KEYS, new_token};
 use crate::trust::Trust;
 use crate::trust::links::ShardLinks;
@@ -198,12 +200,10 @@ impl EnqueueBatch {
         }
         let links = self.trust.links()?;
         let mut keys = IndexMap::<_, _, foldhash::fast::RandomState>::default();
-        let mut index_of = |key| {
-            let key: &Key = key;
-            keys.insert_full(&key.name, key).0
-        };
-        let indexes: Vec<Vec<_>> =
-            jobs.iter().map(|job| job.keys().map(&mut index_of).collect()).collect();
+        let mut indexes: Vec<Vec<_>> = Vec::with_capacity(jobs.len());
+        for job in jobs {
+            indexes.push(job.keys().map(|key| keys.insert_full(&key.name, key).0).collect());
+        }
         let connection = self.monitor.connection.of(&links);
         let mut queued_rows = self.read(&links, &connection, keys.into_values().collect()).await?;
         self.reload_other_modes(&mut queued_rows, jobs).await;
@@ -259,21 +259,15 @@ impl EnqueueBatch {
     ) -> Result<QueuedRows<'a>, Failure> {
         let epoch = self.trust.epoch(Instant::now()).filter(|e| Arc::ptr_eq(&e.links, links));
         let shape = |Key { map, .. }: &Key| match &epoch {
-            Some(epoch) if epoch.trusts(map) && map.expires_at.is_none() => {
-                if map.is_hash() {
-                    b'h'
-                } else {
-                    b's'
-                }
-            }
-            _ => b'-',
+            Some(epoch) if epoch.trusts(map) && map.expires_at.is_none() => Shape::of(map),
+            _ => Shape::NoCopy,
         };
         let shapes: Vec<_> = keys.iter().copied().map(shape).collect();
-        let wanted = (epoch.as_ref().map_or("", |epoch| &epoch.id), &shapes[..]);
+        let epoch_id = epoch.as_ref().map_or("", |epoch| &epoch.id);
         let seen_clock = connection.seen_clock();
         // The two share a round trip.
         let (peeked, format) = tokio::try_join!(
-            queue::peek(links, keys.iter().map(|key| &key.name), wanted, &seen_clock),
+            queue::peek(links, keys.iter().map(|key| &key.name), epoch_id, &shapes, &seen_clock),
             self.format.choose(links.home(), connection),
         )?;
         connection.note_checked_clock(peeked.clock);

@@ -7,6 +7,7 @@ use bytes::Bytes;
 
 use crate::redis::{Call, Link, RedisError, Script};
 use crate::resp::{Args, Command, Frame};
+use crate::store::encoding::{Shape, push_shapes};
 use crate::store::scripts::scripts;
 use crate::store::{Names, new_token};
 use crate::trust::links::ShardLinks;
@@ -57,12 +58,14 @@ pub struct Peeked {
 pub async fn peek(
     links: &ShardLinks,
     names: impl ExactSizeIterator<Item = &Bytes>,
-    (epoch, shapes): (&str, &[u8]),
+    epoch: &str,
+    shapes: &[Shape],
     seen_clock: &str,
 ) -> Result<Peeked, RedisError> {
     let (count, mut call) = (names.len(), call(&links.home().names, &PEEK));
     call.argument("ticket", new_token()).argument("epoch", epoch);
-    call.argument("shapes", shapes).argument("seen_clock", seen_clock);
+    push_shapes(&mut call, shapes.iter().copied());
+    call.argument("seen_clock", seen_clock);
     call.keys(names);
     match links.home().run(&call).await?.items() {
         [

@@ -85,7 +85,8 @@ struct Attempt<'a> {
 pub async fn attempt(
     transactions: &Transactions,
     schema: &LiveSchema,
-    (queue, reservation): (&Queue, &Reservation),
+    queue: &Queue,
+    reservation: &Reservation,
     jobs: &[Job],
     strategy: LockStrategy,
 ) -> Result<Vec<Progress>, AttemptError> {

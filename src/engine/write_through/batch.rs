@@ -60,7 +60,7 @@ impl Batch<'_> {
     async fn attempt(&mut self, mut jobs: Vec<Job>) {
         let try_with = |strategy| {
             let BatchContext { queue, transactions, schema, .. } = self.context;
-            attempt(transactions, schema, (queue, self.reservation), &jobs, strategy)
+            attempt(transactions, schema, queue, self.reservation, &jobs, strategy)
         };
         let blind =
             self.reservation.locking == Locking::Skip && self.context.queue.may_write_blind();

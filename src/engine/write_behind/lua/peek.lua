@@ -5,8 +5,7 @@
 -- its copy or nil.
 
 local ticket, epoch = argument('ticket'), argument('epoch')
--- A letter for each key, which says whether a copy may stand in for a missing entry: s for a
--- string, h for a hash, and any other for no.
+-- The shape of each key whose copy may stand in for a missing entry, and `no_copy` for the others.
 local wanted_shapes = argument('shapes')
 local seen_clock = argument('seen_clock')
 
@@ -16,7 +15,8 @@ local tickets = call('HMGET', TICKETS, unpack(keys))
 local copies, shapes = {}, epoch ~= '' and in_epoch(epoch) and wanted_shapes or ''
 for i, key in ipairs(keys) do
   local shape = not found[i] and shapes ~= '' and life_of_copy(key) and sub(shapes, i, i)
-  copies[i] = shape == 's' and redis.pcall('GET', key) or shape == 'h' and redis.pcall('HGETALL', key)
+  copies[i] = shape == SHAPE.string and redis.pcall('GET', key)
+    or shape == SHAPE.hash and redis.pcall('HGETALL', key)
   if not found[i] and not tickets[i] then
     local count = #issued
     issued[count + 1], issued[count + 2] = key, ticket
