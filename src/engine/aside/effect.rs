@@ -37,8 +37,7 @@ pub struct Effect {
 /// One row of the table of commands.
 pub struct Properties {
     rule: Rule,
-    /// Whether it needs no more than a string, or to know that the value is something else.
-    pub is_string_read: bool,
+
     /// The position of the key into which it moves data, leaving none at the source.
     pub moves_into: Option<usize>,
     /// What it answers when it declines to store, if it can.
@@ -65,16 +64,11 @@ impl Properties {
     /// The table. `name` is in lower case.
     #[inline]
     pub fn of(name: &str) -> Self {
-        let with =
-            |rule| Self { rule, is_string_read: false, moves_into: None, declines_with: None };
+        let with = |rule| Self { rule, moves_into: None, declines_with: None };
         let always = |effect| with(Rule::Always(effect));
         let writes = |write| always(Effect::writing(write));
         let declines = |reply, rest: Self| Self { declines_with: Some(reply), ..rest };
         match name {
-            "get" | "mget" | "strlen" | "getrange" | "substr" | "exists" | "touch" | "ttl"
-            | "pttl" | "expiretime" | "pexpiretime" => {
-                Self { is_string_read: true, ..writes(Write::Step) }
-            }
             "set" => declines(Declined::NilIfConditional, with(Rule::BySetOptions)),
             "setex" | "psetex" | "mset" => always(Effect::fill(Write::Replace, true)),
             "getset" => always(Effect::fill(Write::Replace, false)),

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use indexmap::IndexMap;
 
-use super::effect::Properties;
 use super::ledger::{Ledgers, call, push_key};
 use super::open_misses::{OpenMisses, Waiting};
 use super::scripts::ASIDE_GET;
@@ -19,7 +18,7 @@ use crate::trust::epoch::Epoch;
 
 /// Whether the proxy can answer this command on an `aside` key, from memory if it has the value.
 pub fn can_answer(op: &Op) -> bool {
-    Properties::of(op.name).is_string_read
+    op.is_string_read
 }
 
 /// A key, and how many reads want it. On a multiplexed connection, each may be a filler.
