@@ -13,6 +13,7 @@ mod decimal;
 mod delivery;
 mod drain;
 mod enqueue;
+mod enqueue_batch;
 mod entry;
 mod format;
 mod format1;

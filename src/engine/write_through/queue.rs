@@ -232,7 +232,7 @@ impl BatchSize {
         let admitted = self.schema.as_ref().is_none_or(fits);
         if admitted {
             self.schema.get_or_insert_with(|| job.schema.clone());
-            self.jobs = self.jobs + 1;
+            self.jobs += 1;
             self.rows = rows;
             self.bytes = bytes;
         }
