@@ -139,6 +139,9 @@ async fn plain_data_is_not_moved_to_where_it_would_be_dropped() {
         client.call(command).await.assert_error("nothing was moved");
         client.pipeline(&["MULTI", command, "EXEC"]).await[2].assert_error("nothing was moved");
     }
+    miss(&pair.b, "page:3").await;
+    let evicts_first = ["MULTI", "GETDEL page:3", "RENAME built page:3", "EXEC"];
+    client.pipeline(&evicts_first).await[3].assert_error("nothing was moved");
     assert_eq!(client.call("RENAME built page:2").await, "OK");
     assert_eq!(client.call("LRANGE page:2 0 -1").await.texts(), ["a", "b"]);
 }
@@ -207,4 +210,13 @@ async fn a_tracking_client_hears_of_an_evicted_hash() {
     assert_eq!(client.call("HGET page:1 a").await, "1");
     rename(&pair, 1, "new").await;
     assert_eq!(client.read().await.items[1].texts(), ["page:1"]);
+}
+
+#[tokio::test]
+async fn a_transaction_on_aside_keys_cannot_subscribe() {
+    let pair = start(LONG).await;
+    let transaction = ["MULTI", "SET page:1 a NX", "SUBSCRIBE a b", "EXEC", "EXISTS page:1"];
+    let replies = pair.a.client().await.pipeline(&transaction).await;
+    replies[3].assert_error("EXECABORT");
+    assert_eq!(replies[4], 0);
 }

@@ -91,6 +91,8 @@ async fn of_several_conditional_stores_on_an_untrusted_cache_none_succeeds() {
     for _ in 0..3 {
         pair.a.call("SET page:1 me NX").await.assert_nil();
         assert_eq!(pair.a.call("HSETNX page:3 a 1").await, 0);
+        assert_eq!(pair.a.call("ZADD page:4 NX 1 me").await, 0);
+        pair.a.call("SET page:5 me NX GET").await.assert_error("not stored");
     }
     assert_eq!(pair.a.call("HLEN page:2").await, 0);
 }

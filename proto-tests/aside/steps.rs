@@ -57,3 +57,40 @@ async fn a_hot_key_is_cached_again_after_a_cut() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_read_through_a_proxy_that_does_not_trust_the_map_cuts_a_list() {
+    let stack = Stack::start(USERS).await;
+    let proxy = stack.proxy(&maps(LONG)).start().await;
+    let other = stack.proxy(&maps("9min")).start_untrusted().await;
+    let mut client = proxy.client().await;
+    client.pipeline(&["LLEN page:1", "RPUSH page:1 a"]).await;
+    assert_eq!(other.call("LLEN page:1").await, 0);
+    client.call("RPUSH page:1 b").await;
+    assert_eq!(life_ms(&stack, "page:1").await, -2);
+}
+
+#[tokio::test]
+async fn a_writers_del_after_a_change_does_not_let_the_rest_of_a_list_in() {
+    let pair = start(LONG).await;
+    let mut client = pair.a.client().await;
+    client.pipeline(&["LLEN page:1", "RPUSH page:1 old"]).await;
+    rename(&pair, 1, "new").await;
+    pair.b.call("DEL page:1").await;
+    pair.b.call("LLEN page:1").await;
+    client.call("RPUSH page:1 older").await;
+    assert_missing(&pair, "page:1").await;
+}
+
+#[tokio::test]
+async fn a_del_after_its_own_miss_still_outdates_another_clients() {
+    let pair = start(LONG).await;
+    for (key, read) in [("page:1", "LLEN page:1"), ("page:2", "EVAL return 1 page:2")] {
+        let mut client = pair.a.client().await;
+        client.call(read).await;
+        miss(&pair.b, key).await;
+        client.call(&format!("DEL {key}")).await;
+        set(&pair.b, key, "old").await;
+        assert_missing(&pair, key).await;
+    }
+}

@@ -366,3 +366,22 @@ async fn a_claim_ends_on_every_shard_of_a_cluster() {
     }
     set_when_plain(&lacking, "s:10", "mine").await;
 }
+
+#[tokio::test]
+async fn keys_that_were_listed_as_plain_are_kept_while_the_old_claim_still_stands() {
+    let stack = Stack::start(USERS).await;
+    let (proxy, mut redis) = (stack.proxy(&names()).start().await, stack.redis.client().await);
+    let listed = "plain_keys = [\"s:5\"]\n";
+    reload(&proxy, |text| format!("{listed}{text}")).await;
+    assert_eq!(proxy.call("SET s:5 mine").await, "OK");
+    let is_recorded = format!("HEXISTS {RECORD} <plain>s:5");
+    eventually("the record", async || redis.call(&is_recorded).await == 1).await;
+
+    reload(&proxy, |text| text.replace(listed, "")).await;
+    assert!(proxy.log().contains("such as 's:5'"));
+    assert_eq!(proxy.call("GET s:5").await, "mine");
+
+    proxy.call("DEL s:5").await;
+    reload(&proxy, |text| text.replace(listed, "")).await;
+    assert_eq!(redis.call(&is_recorded).await, 0);
+}

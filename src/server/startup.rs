@@ -95,6 +95,7 @@ pub async fn claim_keys(
     if found.is_empty() {
         let maps: Vec<_> = schema.maps().collect();
         backends.ownership.take(&links.shards, &maps).await?;
+        backends.ownership.forget_former_plain_keys(&links.shards, &maps).await?;
     }
     Ok(found.iter().map(ownership::complaint).collect())
 }

@@ -54,8 +54,7 @@ impl<'a> Checks<'a> {
     ) -> Self {
         let mut keys = IndexMap::<_, (_, Effect)>::new();
         for key in named {
-            let evicts = key.effect.evicts && !misses.is_filling_collection(&key.name);
-            let effect = Effect { evicts, ..key.effect };
+            let effect = key.effect;
             keys.entry(&key.name)
                 .and_modify(|(_, so_far)| *so_far = so_far.then(effect))
                 .or_insert((key.route, effect));
@@ -131,7 +130,12 @@ impl<'a> Checks<'a> {
             for (name, (route, effect)) in keys {
                 push_map(call.key(name), &route.config);
                 call.argument("reads", effect.reads).argument("write", effect.write.name());
-                call.argument("evicts", effect.evicts).argument("answers", effect.answers);
+                let evicts = match effect.evicts {
+                    false => "none",
+                    true if self.misses.is_filling_collection(name) => "others",
+                    true => "all",
+                };
+                call.argument("evicts", evicts).argument("answers", effect.answers);
                 let longest = route.config.cache_ttl;
                 let life = route.map.as_ref().map_or(longest, |map| map.fresh_life());
                 call.argument("life_ms", life.as_millis().max(1))
@@ -150,6 +154,7 @@ impl<'a> Checks<'a> {
                 Verdict::Miss => self.misses.add(effect.reads),
                 Verdict::Stored | Verdict::Dropped => self.misses.answer(name),
                 _ if effect.answers => self.misses.answer(name),
+                _ if effect.evicts => self.misses.forget_collection(name),
                 _ => {}
             }
             let Ok(map) = &route.map else { continue };

@@ -116,14 +116,20 @@ impl<'a> AsideCommand<'a> {
         self.keys.iter().find(receives).filter(|_| self.has_plain_keys)
     }
 
-    /// Writes what a conditional store answers when it declines, if this is one.
-    pub fn write_not_stored(&self, out: &mut Writer) -> bool {
+    /// Writes what a conditional store answers when it declines, if this is one. `reply` is Redis's.
+    pub fn write_not_stored(&self, reply: &[u8], out: &mut Writer) -> bool {
         let args = self.args();
         match Properties::of(&self.info.name).declines_with {
-            Some(Declined::NilIfConditional)
-                if is_conditional_set(args) && !has_set_option(args, "get") =>
+            Some(Declined::NilIfConditional) if !is_conditional_set(args) => return false,
+            Some(Declined::NilIfConditional) if !has_set_option(args, "get") => out.nil(),
+            // Here nil means "stored", and "not stored" would take an old value.
+            Some(Declined::NilIfConditional) if matches!(reply, b"$-1\r\n" | b"_\r\n") => {
+                out.error("ERR not stored, since the value may be stale")
+            }
+            Some(Declined::ZeroIfConditional)
+                if reply.starts_with(b":") && (2..args.len()).any(|at| args.is(at, "nx")) =>
             {
-                out.nil()
+                out.integer(0)
             }
             Some(Declined::Zero) => out.integer(0),
             Some(Declined::ZeroForAllKeys) if !self.has_plain_keys => out.integer(0),

@@ -56,7 +56,9 @@ pub enum Declined {
     Zero,
     /// The zero stands for all its keys, so it is true only if none of them is a plain key.
     ZeroForAllKeys,
-    /// Only with a condition such as NX, and without GET.
+    /// Only with NX, and without INCR.
+    ZeroIfConditional,
+    /// Only with a condition such as NX.
     NilIfConditional,
 }
 
@@ -74,7 +76,8 @@ impl Properties {
             "getset" => always(Effect::fill(Write::Replace, false)),
             "setnx" => declines(Declined::Zero, always(Effect::fill(Write::Add, false))),
             "msetnx" => declines(Declined::ZeroForAllKeys, always(Effect::fill(Write::Add, false))),
-            "hsetnx" => declines(Declined::Zero, writes(Write::Step)),
+            "hsetnx" | "lpushx" | "rpushx" => declines(Declined::Zero, writes(Write::Step)),
+            "zadd" => declines(Declined::ZeroIfConditional, writes(Write::Step)),
             "del" | "unlink" => {
                 always(Effect { evicts: true, is_blind: true, ..Effect::writing(Write::Delete) })
             }
@@ -103,7 +106,8 @@ impl Properties {
 
 /// Whether a key that the command finds missing is taken for a list, a set or a hash.
 pub fn is_for_collections(info: &CommandInfo) -> bool {
-    !info.categories.iter().any(|name| name == "string")
+    let is_about = |kind| info.categories.iter().any(|name| name == kind);
+    ["list", "set", "sortedset", "hash", "stream", "geo"].into_iter().any(is_about)
 }
 
 impl Write {

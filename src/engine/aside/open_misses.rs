@@ -19,8 +19,9 @@ pub struct OpenMisses(Mutex<State>);
 struct State {
     /// How many misses are unanswered, and when the last of them was.
     misses: Option<(usize, Instant)>,
-    /// The latest keys that a command on lists, sets or hashes found missing.
-    collections: VecDeque<Bytes>,
+    /// The latest keys that a command on lists, sets or hashes found missing, and until when
+    /// each may be filled.
+    collections: VecDeque<(Bytes, Instant)>,
 }
 
 impl OpenMisses {
@@ -38,18 +39,24 @@ impl OpenMisses {
     pub fn answer(&self, name: &Bytes) {
         let mut state = self.0.lock();
         state.misses = state.misses.map(|(count, at)| (count.saturating_sub(1), at));
-        state.collections.retain(|missing| missing != name);
+        drop(state);
+        self.forget_collection(name);
     }
 
-    pub fn note_missing_collection(&self, name: &Bytes) {
+    pub fn forget_collection(&self, name: &Bytes) {
+        self.0.lock().collections.retain(|(missing, _)| missing != name);
+    }
+
+    pub fn note_missing_collection(&self, name: &Bytes, fill_timeout: Duration) {
         let collections = &mut self.0.lock().collections;
         collections.truncate(MAX_COLLECTIONS - 1);
-        collections.push_front(name.clone());
+        collections.push_front((name.clone(), Instant::now() + fill_timeout));
     }
 
     /// If so, this connection's DEL of the key is the start of its fill, and no eviction.
     pub fn is_filling_collection(&self, name: &Bytes) -> bool {
-        self.0.lock().collections.contains(name)
+        let collections = &self.0.lock().collections;
+        collections.iter().any(|(missing, until)| missing == name && Instant::now() < *until)
     }
 }
 

@@ -185,8 +185,9 @@ impl Runner<'_> {
     /// data is as good as stored and then evicted.
     async fn prepare(&self, commands: &[AsideCommand<'_>]) -> Result<Ledger, Failure> {
         let ledger = self.ledgers.open(routes(commands))?;
-        for key in commands.iter().filter_map(AsideCommand::takes_plain_data) {
-            let checks = Checks::new(&ledger, self.misses, [key].into_iter());
+        for target in commands.iter().filter_map(AsideCommand::takes_plain_data) {
+            let keys = commands.iter().flat_map(|command| &command.keys);
+            let checks = Checks::new(&ledger, self.misses, keys.filter(|k| k.name == target.name));
             let verdicts = parse_verdicts(&run_calls(&checks, checks.ahead()).await?);
             if verdicts != Ok(vec![Verdict::Stored]) && crate::sabotage::holds("aside-moves") {
                 return Err(Failure::new(MAY_LOSE_PLAIN_DATA));

@@ -116,7 +116,9 @@ impl<'a> Transaction<'a> {
             let is_collection = is_for_collections(command.info);
             for key in command.keys.iter().filter(|key| verdicts.of(key) == Verdict::Miss) {
                 if is_collection {
-                    self.checks.misses.note_missing_collection(&key.name);
+                    self.checks
+                        .misses
+                        .note_missing_collection(&key.name, key.route.config.fill_timeout);
                 }
             }
             let mut written = command.keys.iter().filter(|key| key.effect.write != Write::None);
@@ -124,7 +126,7 @@ impl<'a> Transaction<'a> {
                 && written.all(|key| verdicts.of(key) == Verdict::Dropped);
             let mut declined = Vec::new();
             let out = &mut Writer::new(&mut declined, self.session.protocol);
-            match dropped && !reply.starts_with(b"-") && command.write_not_stored(out) {
+            match dropped && !reply.starts_with(b"-") && command.write_not_stored(reply, out) {
                 true => declined.into(),
                 false => reply.clone(),
             }

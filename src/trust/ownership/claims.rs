@@ -8,7 +8,9 @@ use arc_swap::ArcSwapOption;
 use parking_lot::Mutex;
 
 use super::existing_keys::{self, complaint};
-use super::fields::{ANNOUNCE_INTERVAL, ClaimField, claims_channel, literals};
+use super::fields::{
+    ANNOUNCE_INTERVAL, ClaimField, claims_channel, former_plain_keys, literals, plain_field,
+};
 use crate::config::{Config, PlainKeys};
 use crate::mapping::claim::{Claim, OtherClaims};
 use crate::mapping::map::Map;
@@ -144,6 +146,22 @@ impl Ownership {
         Ok(())
     }
 
+    /// Call once all the maps have been found free of those keys. Otherwise their copies would
+    /// be taken for plain keys at the next start.
+    pub async fn forget_former_plain_keys(
+        &self,
+        shards: &Shards,
+        maps: &[&Arc<Map>],
+    ) -> Result<(), RedisError> {
+        let Some(current) = maps.first().map(|map| &map.config.plain_keys) else { return Ok(()) };
+        let former = former_plain_keys(&self.state.lock().fields, current);
+        let Shard { link, names, .. } = shards.home();
+        for glob in former.globs() {
+            link.call(&["HDEL", &names.owned, &plain_field(glob)]).await?;
+        }
+        Ok(())
+    }
+
     /// Claims what it can of the schema. Returns a message for each map that matches someone else's
     /// keys.
     pub async fn claim_patterns(
@@ -155,6 +173,9 @@ impl Ownership {
         let is_free = |map: &&Arc<Map>| !found.iter().any(|(_, foreign)| Arc::ptr_eq(foreign, map));
         let free: Vec<_> = schema.maps().filter(is_free).collect();
         self.take(shards, &free).await?;
+        if found.is_empty() {
+            self.forget_former_plain_keys(shards, &free).await?;
+        }
         Ok(found.iter().map(complaint).collect())
     }
 
@@ -211,6 +232,14 @@ impl Ownership {
         record: &Record,
     ) -> Result<(), RedisError> {
         self.observe(&record.owned);
+        let plain_keys = self.state.lock().plain_keys.clone();
+        for field in plain_keys.globs().iter().map(|glob| plain_field(glob)) {
+            if !record.owned.contains(&field) {
+                let Shard { link, names, .. } = shards.home();
+                // Redis refuses this while it is out of memory, and then stores no plain key either.
+                let _ = link.call(&["HSET", &names.owned, &field, ""]).await;
+            }
+        }
         let is_due = {
             let state = self.state.lock();
             let lacks = |field: &String| {

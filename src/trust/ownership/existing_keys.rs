@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::future::join_all;
 
-use super::fields::{ABANDONED_AFTER, ClaimField};
+use super::fields::{ABANDONED_AFTER, ClaimField, former_plain_keys};
 use crate::mapping::claim::Claim;
 use crate::mapping::map::Map;
 use crate::mapping::schema::Schema;
@@ -43,14 +43,19 @@ pub async fn find(
     let mut recorded = RecordedClaims(ClaimField::read_all(&record.owned));
     maps.iter().for_each(|map| recorded.warn_if_matching_has_changed(map));
     let unattended = !maps.is_empty() && is_unattended(shards, record, &recorded).await?;
-    maps.retain(|map| unattended || !recorded.includes(map));
+    // A claim stands for a while after its keys have been listed as plain, and says nothing of those.
+    let plain_keys = maps.first().map(|map| map.config.plain_keys.clone()).unwrap_or_default();
+    let once_plain = former_plain_keys(&record.owned, &plain_keys);
+    maps.retain(|map| unattended || !once_plain.globs().is_empty() || !recorded.includes(map));
+    let is_claimed = |recorded: &RecordedClaims, (name, map): &ExistingKey| {
+        recorded.takes(name, map) && !once_plain.contains(name)
+    };
 
     let mut scan = KeyScan::new(schema.clone(), maps);
     let (mut unclaimed, mut lasting) = (Vec::<ExistingKey>::new(), Vec::<ExistingKey>::new());
     while !scan.is_done() && !scan.maps.is_empty() {
         let page = scan.page(shards).await?.into_iter();
-        let (claimed, others): (Vec<_>, _) =
-            page.partition(|(name, map)| recorded.takes(name, map));
+        let (claimed, others): (Vec<_>, _) = page.partition(|key| is_claimed(&recorded, key));
         keep_one_for_each_map(others, &mut scan, &mut unclaimed);
         if unattended {
             keep_one_for_each_map(without_expiry(shards, claimed).await?, &mut scan, &mut lasting);
@@ -62,7 +67,7 @@ pub async fn find(
     while !unclaimed.is_empty() {
         let fields = Record::read(shards).await?.owned;
         recorded = RecordedClaims(ClaimField::read_all(&fields));
-        unclaimed.retain(|(name, map)| !recorded.takes(name, map));
+        unclaimed.retain(|key| !is_claimed(&recorded, key));
         if !fields.is_empty() || Instant::now() > deadline {
             break;
         }

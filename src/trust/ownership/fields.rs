@@ -5,6 +5,7 @@
 //! | `<claim>` and a claim as JSON | When a proxy last said that it has the map, in Unix ms |
 //! | A pattern's signature, which is all that the first release writes or reads | The same |
 //! | `<ended>` and the SHA-1 of a field that has been removed | When |
+//! | `<plain>` and a glob | Nothing. Some proxy has had it in `plain_keys`, so no claim covers its keys |
 //! | `<watch>by`, `<watch>since`, `<watch>at` | Which proxy is timing the claims, and when |
 //!
 //! No signature starts like the other fields, since only a type's name can follow its `<`.
@@ -12,6 +13,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
+use crate::config::PlainKeys;
 use crate::mapping::claim::Claim;
 use crate::store::Names;
 
@@ -21,7 +23,18 @@ pub const ABANDONED_AFTER: Duration = Duration::from_secs(30).saturating_add(ANN
 
 const CLAIM: &str = "<claim>";
 const ENDED: &str = "<ended>";
-const BOOKKEEPING: [&str; 2] = [ENDED, "<watch>"];
+const PLAIN: &str = "<plain>";
+const BOOKKEEPING: [&str; 3] = [ENDED, PLAIN, "<watch>"];
+
+pub fn plain_field(glob: &str) -> String {
+    format!("{PLAIN}{glob}")
+}
+
+/// The globs that have been plain keys, and that `current` no longer lists.
+pub fn former_plain_keys(fields: &HashSet<String>, current: &PlainKeys) -> PlainKeys {
+    let globs = fields.iter().filter_map(|field| field.strip_prefix(PLAIN)).map(str::to_owned);
+    PlainKeys::new(globs.filter(|glob| !current.globs().contains(glob)).collect())
+}
 
 /// One thing that the record says is the proxies'.
 #[derive(Clone, Debug)]

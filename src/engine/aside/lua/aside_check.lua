@@ -72,6 +72,7 @@ local function check_read()
   end
   local records, missed = read_records(read_key_arguments), {}
   for i, record in ipairs(records) do
+    record.cut_at = trusted[i] and record.cut_at or now
     if deadlines[i] == MISSING and record.reads ~= '0' then
       if trusted[i] and must_wait(record, waited) then
         return false
@@ -161,6 +162,17 @@ local function judge_store(record, created, may_store)
   return stored and 's' or 'd', created or write == 'replace'
 end
 
+-- The DEL with which a fill starts is an eviction only to the other clients that have missed.
+local function outdates_misses(record)
+  return record.evicts == 'all' or record.evicts == 'others' and record.open > 1
+end
+
+-- Whether the next step after the client has removed the value is a first one. Not so if the client
+-- has only evicted what a change had cut.
+local function starts_afresh(record)
+  return record.evicts ~= 'all' or latest_deadline(record) == NEVER
+end
+
 local function check_after()
   local old_deadlines = has_notes and take_notes() or {}
   -- The notes are lost if the commands flushed the database.
@@ -171,17 +183,17 @@ local function check_after()
     local write, old = record.write, old_deadlines[i]
     local exists, was_missing = deadlines[i] ~= MISSING, old == MISSING
     local trusted = in_this_epoch and is_set(map_trusted, i)
-    if record.evicts == '1' then
+    if outdates_misses(record) then
       suspect_open_misses(record, now)
     end
+    record.cut_at = trusted and record.cut_at or now
     local verdict, answers = '-', false
     local stores = write ~= 'none' and write ~= 'life' and write ~= 'delete' and (write ~= 'add' or was_missing)
     if exists and stores then
       verdict, answers = judge_store(record, was_missing, trusted and intents_of(guards[i]) == '')
     elseif exists and write == 'life' and not trusted then
       verdict = 'd'
-    elseif not exists and (write == 'delete' or write ~= 'none' and not was_missing) then
-      -- The client has removed the value itself, so its next step is a first one.
+    elseif not exists and (write == 'delete' or write ~= 'none' and not was_missing) and starts_afresh(record) then
       record.steps_until, record.cut_until = 0, 0
     end
     if verdict == 'd' then
@@ -227,7 +239,8 @@ local function check_ahead()
   for i, record in ipairs(read_records(read_key_arguments)) do
     local settled = record.suspect_until <= now and admits(record, false) and intents_of(guards[i]) == ''
     local is_cut = record.write == 'step' and call('EXISTS', record.key) == 0 and follows_a_cut(record)
-    verdicts[i] = in_this_epoch and is_set(map_trusted, i) and settled and not is_cut and 's' or 'd'
+    local is_doomed = is_cut or record.open > 0 and outdates_misses(record)
+    verdicts[i] = in_this_epoch and is_set(map_trusted, i) and settled and not is_doomed and 's' or 'd'
   end
   return table.concat(verdicts)
 end

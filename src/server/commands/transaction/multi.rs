@@ -77,7 +77,9 @@ impl Multi {
     /// Whether EXEC must refuse to run it.
     pub(super) fn must_abort(&self, config: &Config) -> bool {
         let may_not_be_atomic = self.has_unknown_command && self.writes.rows;
-        self.aborted || may_not_be_atomic && !config.allow_non_atomic_multi
+        // A subscription's several replies would hide where the checks of `aside` keys answer.
+        let cannot_be_checked = self.subscribes && self.held.has_aside_keys();
+        self.aborted || cannot_be_checked || may_not_be_atomic && !config.allow_non_atomic_multi
     }
 
     /// False for a command whose effect on the session the proxy could not follow.
