@@ -47,6 +47,39 @@ async fn every_kind_of_increment_adds_to_what_sql_did_meanwhile() {
     assert_eq!(stack.sql.value(hits).await, "116 104 110 112 8");
 }
 
+#[tokio::test]
+async fn an_increment_adds_to_what_another_key_or_a_trigger_does_in_the_same_delivery() {
+    let stack = Stack::start(
+        "CREATE TABLE articles (id int PRIMARY KEY, views int, likes int);
+         INSERT INTO articles VALUES (1, 0, 0), (2, 0, 0);
+         CREATE TABLE votes (id int PRIMARY KEY, article int);
+         CREATE FUNCTION count_vote() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+             UPDATE articles SET likes = likes + 1 WHERE id = NEW.article; RETURN NEW; END $$;
+         CREATE TRIGGER counted AFTER INSERT ON votes FOR EACH ROW EXECUTE FUNCTION count_vote()",
+    )
+    .await;
+    let maps = map("views:<id>", "articles", "string = 'views'\non_del = 'evict'")
+        + &map("article:<id>", "articles", "hash = ['views', 'likes']\non_del = 'evict'")
+        + &map("vote:<id>", "votes", "string = 'article'\non_del = 'evict'");
+    let proxy = stack.proxy(&maps).start().await;
+    let blocker = stack.postgres.sql().await;
+    blocker.execute("BEGIN; LOCK articles, votes IN EXCLUSIVE MODE").await;
+    let mut client = proxy.client().await;
+    let writes = [
+        "MULTI",
+        "SET vote:1 2",
+        "INCRBY views:1 5",
+        "HINCRBY article:1 views 100",
+        "HINCRBY article:2 likes 10",
+        "EXEC",
+    ];
+    assert!(!client.pipeline(&writes).await.iter().any(|reply| reply.is_error()));
+    blocker.execute("COMMIT").await;
+    assert_eq!(client.call("TL.WAIT").await, "OK");
+    let rows = "SELECT string_agg(views || '/' || likes, ' ' ORDER BY id) FROM articles";
+    assert_eq!(stack.sql.value(rows).await, "105/0 0/11");
+}
+
 // Fails without: behind-stays-deleted
 #[tokio::test]
 async fn a_row_that_sql_deletes_stays_deleted_and_one_that_it_inserts_is_added_to() {

@@ -15,6 +15,8 @@ use crate::copies::intents::Intents;
 use crate::copies::marks::Marks;
 use crate::failure::Failure;
 use crate::mapping::row_set::{NewCopy, RowSet};
+use crate::mapping::row_state::RowStatus;
+use crate::postgres::sql::Locking;
 use crate::postgres::statement::{Record, Statement};
 use crate::postgres::{Database, DbError, ErrorKind, Session, sql};
 use crate::trust::unix_millis;
@@ -132,6 +134,25 @@ impl<'a> Transaction<'a> {
             self.row_set.flushed(result.is_ok());
         }
         result
+    }
+
+    /// Sends changes and reads rows until these rows are `Known`. Mostly there is nothing to do.
+    pub async fn make_known(&mut self, indexes: &[usize]) -> Result<(), DbError> {
+        if !indexes.is_empty() && self.row_set.must_flush_for(indexes) {
+            self.flush(RoundTrip::default()).await?;
+        }
+        let any_is = |status, row_set: &RowSet| {
+            indexes.iter().any(|&index| row_set.states[index].status == status)
+        };
+        if any_is(RowStatus::Unread, &self.row_set) {
+            let mut round_trip = RoundTrip::default();
+            round_trip.read(&self.row_set, indexes.iter().copied(), Locking::Wait);
+            self.send(&round_trip).await?;
+            if any_is(RowStatus::LockedByOther, &self.row_set) {
+                return Err(DbError::conflict("another transaction has replaced the row"));
+            }
+        }
+        Ok(())
     }
 
     /// `on_sending` is called when only the wait for Postgres is left.

@@ -7,6 +7,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use indexmap::IndexMap;
 use metrics::counter;
 use tokio::time::Instant;
 
@@ -63,20 +64,34 @@ struct TakenEntry<'a> {
     index: usize,
     stamps: Bytes,
     pending: QueueEntry,
-    /// The row as it was locked.
+    /// The row without this entry's writes.
     before: Option<Row>,
     /// The parts to deliver that have not landed before.
     new_parts: Vec<Part>,
 }
 
 impl TakenEntry<'_> {
-    fn unsent(&self) -> Result<RowWrite, String> {
+    fn unsent(&self) -> Result<RowWrite, DeliveryError> {
         match &self.pending {
             QueueEntry::Format1(entry) => Ok(entry.unsent()),
             QueueEntry::Format2(_) => {
                 combined_write(self.key, &self.new_parts, self.before.clone())
+                    .map_err(|cause| DeliveryError::Rows(DbError::rejected(cause)))
             }
         }
+    }
+
+    fn apply(&mut self, row_set: &mut RowSet) -> Result<(), DeliveryError> {
+        self.before.clone_from(&row_set.states[self.index].row);
+        let RowWrite { deletes, cells } = self.unsent()?;
+        let exists = self.before.is_some();
+        match cells {
+            Some(cells) if cells.is_empty() && exists && !deletes => {}
+            Some(cells) => row_set.change(self.index, RowChange::Assign(cells), exists && deletes),
+            None if deletes && exists => row_set.change(self.index, RowChange::Delete, false),
+            None => {}
+        }
+        Ok(())
     }
 
     /// The place in the queue of a part that this delivery leaves there.
@@ -145,21 +160,11 @@ impl<'a> Delivery<'a> {
         self.lock().await?;
         self.take(keys, &indexes).await.map_err(DeliveryError::Redis)?;
         self.leave_out_landed_parts().await?;
-        for taken in &self.taken {
-            let RowWrite { deletes, cells } =
-                taken.unsent().map_err(|cause| DeliveryError::Rows(DbError::rejected(cause)))?;
-            let (index, exists) = (taken.index, taken.before.is_some());
-            match cells {
-                Some(cells) if cells.is_empty() && exists && !deletes => {}
-                Some(cells) => self.transaction.row_set.change(
-                    index,
-                    RowChange::Assign(cells),
-                    exists && deletes,
-                ),
-                None if deletes && exists => {
-                    self.transaction.row_set.change(index, RowChange::Delete, false)
-                }
-                None => {}
+        for step in self.steps()? {
+            let indexes: Vec<_> = step.iter().map(|&nth| self.taken[nth].index).collect();
+            self.transaction.make_known(&indexes).await.map_err(|error| self.classify(error))?;
+            for nth in step {
+                self.taken[nth].apply(&mut self.transaction.row_set)?;
             }
         }
         let (mut round_trip, ids) = (RoundTrip::default(), new_part_ids(&self.taken));
@@ -172,6 +177,23 @@ impl<'a> Delivery<'a> {
             TransactionError::Postgres(error) => self.classify(error),
             TransactionError::InDoubt(error) => DeliveryError::Table(error),
         })
+    }
+
+    /// Divides the entries into steps that one statement can write. An increment must add to what
+    /// the earlier steps have made of its row, through another key or through a trigger.
+    fn steps(&self) -> Result<Vec<Vec<usize>>, DeliveryError> {
+        let mut entries_of_row = vec![0; self.transaction.row_set.states.len()];
+        let mut steps = IndexMap::<_, Vec<usize>>::new();
+        for (nth, taken) in self.taken.iter().enumerate() {
+            let RowWrite { deletes, cells } = taken.unsent()?;
+            let fields: Vec<_> = cells.iter().flatten().map(|cell| cell.0).collect();
+            let statement = (taken.key.map.lookup.id, taken.before.is_some(), fields);
+            steps.entry((entries_of_row[taken.index], deletes, statement)).or_default().push(nth);
+            entries_of_row[taken.index] += 1;
+        }
+        // A row's entries keep their order. Deletes make room for the rows that replace them.
+        steps.sort_by_key(|&(turn, deletes, _), _| (turn, !deletes));
+        Ok(steps.into_values().collect())
     }
 
     async fn lock(&mut self) -> Result<(), DeliveryError> {
@@ -195,7 +217,10 @@ impl<'a> Delivery<'a> {
             0..self.transaction.row_set.states.len(),
             Locking::Skip,
         );
-        self.transaction.send_with_intents(round_trip).await.map_err(|error| match error {
+        // A delivery that waits for its table holds no intents, which would block its keys meanwhile.
+        self.transaction.send(&round_trip).await.map_err(DeliveryError::Table)?;
+        let with_intents = self.transaction.send_with_intents(RoundTrip::default());
+        with_intents.await.map_err(|error| match error {
             TransactionError::Redis(failure) => DeliveryError::Redis(failure),
             TransactionError::Postgres(error) | TransactionError::InDoubt(error) => {
                 DeliveryError::Table(error)

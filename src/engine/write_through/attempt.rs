@@ -243,14 +243,14 @@ impl Attempt<'_> {
         protocol: Protocol,
     ) -> Result<Outcome, DbError> {
         let PlannedGroup { group, watched, commands } = planned;
-        self.make_known(watched).await?;
+        self.transaction.make_known(watched).await?;
         let mut watches = group.watched.iter().zip(watched);
         if !watches.all(|((key, watch), &index)| self.is_unchanged(key, watch, index)) {
             return Ok(Outcome::WatchFailed);
         }
         let mut replies = Replies::new();
         for (command, indexes) in group.commands.iter().zip(commands) {
-            self.make_known(indexes).await?;
+            self.transaction.make_known(indexes).await?;
             let mut reply =
                 self.transaction.row_set.run(command, indexes, protocol).map_err(Failure::coded);
             if self.strategy == LockStrategy::SavepointPerCommand
@@ -270,27 +270,6 @@ impl Attempt<'_> {
             .get(&key.name)
             .filter(|_| !self.transaction.row_set.keys_to_unmark.contains(key));
         watch.holds(self.transaction.row_set.version(key, index), mark.copied())
-    }
-
-    /// Sends changes and reads rows until these rows are `Known`. Mostly there is nothing to do.
-    async fn make_known(&mut self, indexes: &[usize]) -> Result<(), DbError> {
-        if !indexes.is_empty() && self.transaction.row_set.must_flush_for(indexes) {
-            self.transaction.flush(RoundTrip::default()).await?;
-        }
-        if indexes
-            .iter()
-            .any(|&index| self.transaction.row_set.states[index].status == RowStatus::Unread)
-        {
-            let mut round_trip = RoundTrip::default();
-            round_trip.read(&self.transaction.row_set, indexes.iter().copied(), Locking::Wait);
-            self.transaction.send(&round_trip).await?;
-            if indexes.iter().any(|&index| {
-                self.transaction.row_set.states[index].status == RowStatus::LockedByOther
-            }) {
-                return Err(DbError::conflict("another transaction has replaced the row"));
-            }
-        }
-        Ok(())
     }
 
     /// Returns the reason, if Postgres rejected the change and it was undone.
