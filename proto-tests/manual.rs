@@ -1,4 +1,5 @@
-//! The README, the changelog and docs/: their TOML examples are valid, and their links resolve.
+//! The README, the changelog and docs/: their TOML examples are valid, and what they point to
+//! exists.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -120,4 +121,14 @@ fn every_relative_link_and_anchor_resolves() {
         }
     }
     assert!(broken.is_empty(), "these links lead nowhere:\n{}", broken.join("\n"));
+}
+
+#[test]
+fn every_path_on_the_architecture_page_exists() {
+    let page = Page::read(&repository().join("docs/internals/architecture.md"));
+    let code_spans = page.prose.iter().flat_map(|line| line.split('`').skip(1).step_by(2));
+    let is_path = |span: &&str| [".rs", ".lua", "/"].iter().any(|ending| span.ends_with(ending));
+    let exists = |path: &str| ["src", "."].iter().any(|d| repository().join(d).join(path).exists());
+    let missing: Vec<_> = code_spans.filter(is_path).filter(|path| !exists(path)).collect();
+    assert!(missing.is_empty(), "the architecture page names {missing:?}");
 }
