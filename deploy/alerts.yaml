@@ -1,4 +1,4 @@
-# Prometheus alert rules. docs/operations.md says what to do about each.
+# Prometheus alert rules. docs/guides/alerts.md says what to do about each.
 # They take one `job` to be one fleet: the proxies that share a Redis database and a key prefix.
 groups:
   - name: throughline

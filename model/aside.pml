@@ -1,6 +1,6 @@
 /*
  * The rule by which an `aside` map accepts a SET, for one key. It mirrors
- * src/engine/aside/lua/ledger.lua; docs/aside.md explains it and model/check.sh runs it.
+ * src/engine/aside/lua/ledger.lua; docs/internals/ledger.md explains it and model/check.sh runs it.
  *
  * A value is the version of the row that it was built from. Each script is one atomic step.
  * fill_timeout is T ticks, and a write-off follows PAUSE ticks with no miss.

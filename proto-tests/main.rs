@@ -9,6 +9,7 @@ mod consistency;
 mod drop_in;
 mod following;
 mod harness_checks;
+mod manual;
 mod operations;
 mod patterns;
 mod rows;

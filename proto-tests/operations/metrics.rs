@@ -6,7 +6,8 @@ use crate::harness::{Proxy, Stack, USER_MAPS, USERS, eventually};
 
 const ALERTS: &str = include_str!("../../deploy/alerts.yaml");
 const DASHBOARD: &str = include_str!("../../deploy/dashboard.json");
-const MANUAL: &str = include_str!("../../docs/operations.md");
+const METRICS_PAGE: &str = include_str!("../../docs/reference/metrics.md");
+const ALERTS_PAGE: &str = include_str!("../../docs/guides/alerts.md");
 
 fn metric_names(text: &str) -> BTreeSet<&str> {
     text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_')
@@ -37,7 +38,7 @@ async fn every_metric_in_the_dashboard_alerts_and_manual_exists_and_has_help() {
     let (_, page) = proxy.http_get("/metrics").await;
     let exported = metric_names(&page);
     assert_eq!(page.matches("# HELP").count(), page.matches("# TYPE").count(), "{page}");
-    for file in [ALERTS, DASHBOARD, MANUAL] {
+    for file in [ALERTS, DASHBOARD, METRICS_PAGE, ALERTS_PAGE] {
         let named = metric_names(file);
         assert!(!named.is_empty());
         assert_eq!(
@@ -51,7 +52,7 @@ async fn every_metric_in_the_dashboard_alerts_and_manual_exists_and_has_help() {
 #[test]
 fn the_manual_explains_every_alert() {
     for alert in ALERTS.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")) {
-        assert!(MANUAL.contains(alert), "{alert} is not in docs/operations.md");
+        assert!(ALERTS_PAGE.contains(alert), "{alert} is not in docs/guides/alerts.md");
     }
 }
 

@@ -90,7 +90,7 @@ fn check_server(info: &str, report: &mut Report) -> bool {
         )),
         (_, policy) if policy.starts_with("allkeys") => report.warn(format!(
             "maxmemory-policy is {policy}, so Redis may evict the proxy's own records. That empties \
-             the backends, and a write under way is then bounded only by max_staleness. {fix}"
+             the cache, and a write under way is then bounded only by max_staleness. {fix}"
         )),
         (_, policy) => report.ok(format!("maxmemory-policy {policy} spares the proxy's own records")),
     }

@@ -1,4 +1,4 @@
--- Goes before each script of `aside` maps. It decides which SETs are stored; docs/aside.md
+-- Goes before each script of `aside` maps. It decides which SETs are stored; docs/internals/ledger.md
 -- explains the rule and model/aside.pml checks it.
 --
 -- The batch starts with the ledger: a hash with a record for each map, and one for each key that

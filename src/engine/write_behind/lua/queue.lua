@@ -1,4 +1,4 @@
--- Goes before each write-behind script. docs/write-behind.md describes the format.
+-- Goes before each write-behind script. docs/internals/queue.md describes the format.
 --
 -- The queue's five keys come before the batch. An entry of PENDING starts with a stamp (16), which
 -- each change replaces, and then the stamp that it was created with (16). In format 2 the next byte
