@@ -48,6 +48,9 @@ needs 'CONFIRM BARRIER'
 model=watch
 needs 'MARK SECOND_LOOK BEFORE_COMMIT UNDER_LOCK'
 
+model=lease optimise=-O1
+needs 'ACK BEFORE_COMMIT PROBATION VIEW_EXPIRY SECOND_LOOK PING LOST_ROSTER' LOSS
+
 # These searches are over sooner than an optimising compiler would be.
 model=behind without=WITHOUT= optimise=-O0
 needs 'DELTAS LANDED LOCK SEAL ENQUEUE_CAS SETTLE_CAS' ADD

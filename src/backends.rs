@@ -26,7 +26,7 @@ impl Backends {
         let databases = Arc::new(Databases::new(&config.postgres)?);
         let endpoint = Arc::new(Endpoint::new(&config.redis)?);
         let names = Arc::new(Names::new(&config.redis));
-        let trust = Arc::new(Trust::new(config.local_cache.read_lease));
+        let trust = Arc::new(Trust::new(&config.local_cache));
         let ownership = Ownership::new(&trust, &endpoint, &names, &config, purge_existing_keys);
         let ownership = Arc::new(ownership);
         let config = Arc::new(LiveConfig::new(config));

@@ -114,9 +114,9 @@ struct Chaos {
     /// The proxies' `max_staleness`. A starved machine needs more to keep the cache in use
     #[arg(long, default_value = "500ms", value_parser = humantime::parse_duration)]
     max_staleness: Duration,
-    /// The proxies' `read_lease`
-    #[arg(long, default_value = "0ms", value_parser = humantime::parse_duration)]
-    read_lease: Duration,
+    /// The proxies' `read_lease`, in place of their default
+    #[arg(long, value_parser = humantime::parse_duration)]
+    read_lease: Option<Duration>,
     /// Turn the proxies' local caches off
     #[arg(long)]
     no_local_cache: bool,

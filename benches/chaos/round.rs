@@ -33,7 +33,9 @@ impl Round {
             keys: plans.iter().flat_map(keys).collect(),
             conditions: Mutex::new(Conditions {
                 max_staleness: nanoseconds(world.setup.max_staleness),
-                read_lease: nanoseconds(world.setup.read_lease),
+                read_lease: nanoseconds(
+                    world.setup.read_lease.unwrap_or(world.setup.max_staleness / 10),
+                ),
                 redis_timeout: nanoseconds(REDIS_TIMEOUT),
                 ..Conditions::default()
             }),

@@ -54,12 +54,6 @@ fn rare_writes(plan: &mut Plan) {
     (plan.write_percent, plan.writes_a_second) = (2, 40);
 }
 
-/// Each write keeps its key out of the cache for a whole lease.
-fn rarer_writes(plan: &mut Plan) {
-    rare_writes(plan);
-    (plan.write_percent, plan.writes_a_second) = (10, 4);
-}
-
 fn sql_only(plan: &mut Plan, waits: bool) {
     (plan.sql_writer, plan.write_percent) = (Some(SqlWriter { waits }), 0);
 }
@@ -78,8 +72,8 @@ const fn race(name: &'static str) -> Rule {
 }
 
 const fn leased(name: &'static str) -> Rule {
-    let faults = &[Reorder];
-    Rule { faults, aim: rarer_writes, read_lease: Duration::from_millis(300), ..race(name) }
+    let faults = &[Delay(Redis), Stall(Redis), Reorder];
+    Rule { faults, aim: rare_writes, read_lease: Duration::from_millis(300), ..race(name) }
 }
 
 /// `shared-load` is not here: without it, loads are repeated but no reply is wrong.
@@ -91,8 +85,8 @@ pub const RULES: [Rule; 16] = [
     Rule { faults: &[StallCommits], aim: |plan| sql_only(plan, true), ..race("visibility") },
     Rule { faults: &[Delay(Redis), Stall(Redis), Reorder], aim: rare_writes, ..race("barrier") },
     race("placeholder"),
-    leased("writer-wait"),
-    leased("reader-wait"),
+    leased("lease-acks"),
+    leased("lease-own-drops"),
     race("other-maps"),
     Rule { aim: |plan| writing(plan, &[Write::SetBoth]), ..race("snapshot") },
     Rule {
@@ -131,7 +125,7 @@ impl Rule {
         Campaign {
             setup: Setup {
                 disabled_rule,
-                read_lease: self.read_lease,
+                read_lease: Some(self.read_lease),
                 max_staleness: self.max_staleness,
                 rejects_late: self.rejects_late,
                 ..base.setup.clone()

@@ -22,7 +22,8 @@ pub struct Setup {
     pub maps: String,
     pub shape: Shape,
     pub max_staleness: Duration,
-    pub read_lease: Duration,
+    /// `None` leaves the proxies' default.
+    pub read_lease: Option<Duration>,
     pub no_local_cache: bool,
     /// Invalid writes fail at COMMIT, after Postgres has returned their rows.
     pub rejects_late: bool,
@@ -38,7 +39,7 @@ impl Default for Setup {
             shape: Shape::Single,
             // Short, so that faults outlast it and recovery is quick.
             max_staleness: Duration::from_millis(500),
-            read_lease: Duration::ZERO,
+            read_lease: None,
             no_local_cache: false,
             rejects_late: false,
             disabled_rule: None,
@@ -183,8 +184,10 @@ async fn start_node(setup: &Setup, redis: &Topology, postgres: &Postgres) -> Arc
         .set("redis.url", redis.url_via(&redis_link))
         .postgres_via(&postgres_link)
         .set("redis.timeout", duration(REDIS_TIMEOUT))
-        .set("changes.max_staleness", duration(setup.max_staleness))
-        .set("local_cache.read_lease", duration(setup.read_lease));
+        .set("changes.max_staleness", duration(setup.max_staleness));
+    if let Some(lease) = setup.read_lease {
+        config = config.set("local_cache.read_lease", duration(lease));
+    }
     if setup.no_local_cache {
         config = config.set("local_cache.max_memory", "0");
     }

@@ -73,8 +73,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario {
             keys: 100,
             round_trip: Some(Duration::from_millis(1)),
-            settings: &[("local_cache.read_lease", "5ms")],
-            ..lone("hit-distant", "Hot GET, one client, Redis 1 ms away, 5 ms lease")
+            ..lone("hit-distant", "Hot GET, one client, Redis 1 ms away")
         },
         asking(Request::GetUnmapped, "unmapped-get", "Unmapped GET, pipeline 16"),
         asking(Request::SetUnmapped, "unmapped-set", "Unmapped SET, pipeline 16"),

@@ -1,10 +1,10 @@
 //! Replies from a proxy's own memory are as current as those from Redis.
 
-use crate::harness::{Direction, Hold, Proxy, eventually};
+use crate::harness::{Direction, Proxy, eventually};
 use crate::pair::{NAME, Pair};
 
 /// Reads `key` until the proxy answers from memory.
-async fn heat(proxy: &Proxy, key: &str) {
+pub async fn heat(proxy: &Proxy, key: &str) {
     let mut client = proxy.client().await;
     eventually("a local hit", async || {
         let before = proxy.counter(1, "local_hits").await;
@@ -14,71 +14,30 @@ async fn heat(proxy: &Proxy, key: &str) {
     .await;
 }
 
-/// A has the old value in memory, and will not hear of the next write. It stops waiting for Redis after a while.
-async fn pair_with_a_deaf_proxy(read_lease: &str) -> (Pair, Hold) {
+// Fails without: barrier
+#[tokio::test]
+async fn a_late_invalidation_does_not_let_memory_answer() {
     let pair = Pair::start_with(|config| {
         config
             .set("changes.source", "proxy-only")
-            .set("local_cache.read_lease", read_lease)
+            .set("local_cache.read_lease", "0ms")
             .set("redis.timeout", "3s")
     })
     .await;
     heat(&pair.a, NAME).await;
     let invalidation = pair.a.redis.hold(Direction::ToClient, NAME);
-    (pair, invalidation)
-}
-
-// Fails without: barrier
-#[tokio::test]
-async fn a_late_invalidation_does_not_let_memory_answer() {
-    let (pair, invalidation) = pair_with_a_deaf_proxy("0ms").await;
     assert_eq!(pair.b.call(&format!("SET {NAME} new")).await, "OK");
     invalidation.reached().await;
     assert_eq!(pair.a.call(&format!("GET {NAME}")).await, "new");
 }
 
-// Fails without: writer-wait
-#[tokio::test]
-async fn a_writer_outlasts_the_read_leases() {
-    let (pair, _invalidation) = pair_with_a_deaf_proxy("1s").await;
-    assert_eq!(pair.b.call(&format!("SET {NAME} new")).await, "OK");
-    assert_eq!(pair.a.call(&format!("GET {NAME}")).await, "new");
-}
-
-// Fails without: reader-wait
-#[tokio::test]
-async fn a_reader_that_sees_a_write_early_outlasts_the_read_leases() {
-    let (pair, _invalidation) = pair_with_a_deaf_proxy("1s").await;
-    let _writer = pair.b.send(&format!("SET {NAME} new")).await;
-    pair.wait_for_name("new").await;
-    assert_eq!(pair.b.call(&format!("GET {NAME}")).await, "new");
-    assert_eq!(pair.a.call(&format!("GET {NAME}")).await, "new");
-}
-
-#[tokio::test]
-async fn an_eviction_and_tl_wait_outlast_the_read_leases() {
-    for (source, command) in
-        [("proxy-only", format!("DEL {NAME}")), ("wal", "TL.WAIT 50000".into())]
-    {
-        let pair = Pair::start_with(|config| {
-            config
-                .set("changes.source", source)
-                .set("local_cache.read_lease", "1s")
-                .set("redis.timeout", "3s")
-        })
-        .await;
-        heat(&pair.a, NAME).await;
-        let _invalidation = pair.a.redis.hold(Direction::ToClient, NAME);
-        pair.stack.sql.execute("UPDATE users SET name = 'new'").await;
-        assert!(!pair.b.call(&command).await.is_error());
-        assert_eq!(pair.a.call(&format!("GET {NAME}")).await, "new", "after {command}");
-    }
-}
-
 // Fails without: placeholder
 #[tokio::test]
 async fn a_copy_that_was_replaced_on_its_way_is_not_kept_in_memory() {
-    let pair = Pair::start("proxy-only").await;
+    let pair = Pair::start_with(|config| {
+        config.set("changes.source", "proxy-only").set("local_cache.read_lease", "0ms")
+    })
+    .await;
     heat(&pair.a, "name:1").await;
     assert_eq!(pair.b.call(&format!("GET {NAME}")).await, "old");
 

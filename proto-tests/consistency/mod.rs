@@ -5,6 +5,7 @@ mod contention;
 mod foreign_values;
 mod instants;
 mod large_values;
+mod leases;
 mod loads;
 mod local_cache;
 mod outages;

@@ -97,4 +97,6 @@ pub enum Source {
 pub struct LocalCacheConfig {
     pub max_memory: u64,
     pub read_lease: Duration,
+    /// The lease that a proxy of the first release takes under the same file. Its default is none.
+    pub older_read_lease: Duration,
 }

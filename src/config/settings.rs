@@ -291,14 +291,13 @@ fn changes(root: &Section) -> Result<Changes> {
 
 fn local_cache(root: &Section, changes: &Changes) -> Result<LocalCacheConfig> {
     let cache = root.section("local_cache", &["max_memory", "read_lease"])?;
-    let read_lease = cache.scalar("read_lease", duration_from(Duration::ZERO))?.unwrap_or_default();
+    let chosen = cache.scalar("read_lease", duration_from(Duration::ZERO))?;
+    let read_lease = chosen.unwrap_or(Duration::from_millis(100).min(changes.max_staleness / 10));
     if read_lease >= changes.max_staleness {
-        let problem = format!(
-            "must be shorter than `changes.max_staleness` ({:?}); a few milliseconds is usual",
-            changes.max_staleness
-        );
+        let problem =
+            format!("must be shorter than `changes.max_staleness` ({:?})", changes.max_staleness);
         return Err(cache.error("read_lease", problem));
     }
     let max_memory = cache.scalar("max_memory", values::size)?.unwrap_or(64 * MIB as u64);
-    Ok(LocalCacheConfig { max_memory, read_lease })
+    Ok(LocalCacheConfig { max_memory, read_lease, older_read_lease: chosen.unwrap_or_default() })
 }

@@ -14,9 +14,11 @@ use super::scripts::EVICT;
 use crate::failure::Failure;
 use crate::mapping::map::{Key, Map};
 use crate::redis::{Endpoint, RedisError};
+use crate::sabotage;
 use crate::store::shards::{Shard, Shards};
 use crate::store::{MAX_KEYS, Names};
 use crate::trust::Trust;
+use crate::trust::leases::AckRequest;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(5);
 
@@ -27,8 +29,15 @@ pub trait DropOperation: Sync {
     /// No more than one script takes.
     fn keys(&self) -> impl Iterator<Item = &Key> + Send;
 
-    fn run(&self, shards: &Shards)
-    -> impl Future<Output = Result<Self::Output, RedisError>> + Send;
+    /// Whether other proxies may have the keys in memory, and must acknowledge the drops.
+    const NEEDS_ACKS: bool = true;
+
+    /// `ack_request` is for each script to publish after its drops.
+    fn run(
+        &self,
+        shards: &Shards,
+        ack_request: &str,
+    ) -> impl Future<Output = Result<Self::Output, RedisError>> + Send;
 }
 
 /// Hears of keys that have gone stale, for a mode that must remember that after their copies are
@@ -78,21 +87,36 @@ impl Evictor {
             deleted +=
                 self.drop_with(&SetLives { lives: chunk, listener: &*self.listener }).await?;
         }
-        self.trust.outlast_read_leases(Instant::now()).await;
         Ok(deleted)
     }
 
+    /// With `NEEDS_ACKS`, no proxy answers with what the keys held once this returns.
     pub async fn drop_with<D: DropOperation>(&self, operation: &D) -> Result<D::Output, Failure> {
         let links = self.trust.links_for(operation.keys())?;
-        let result = operation.run(&links.shards).await;
+        let names = || operation.keys().map(|key| &key.name[..]);
+        let acks = match D::NEEDS_ACKS {
+            true => links.shards_of(names()).ask_for_acks(),
+            false => AckRequest::default(),
+        };
+        let result = operation.run(&links.shards, acks.text()).await;
+        if D::NEEDS_ACKS && sabotage::holds("lease-own-drops") {
+            self.trust.forget(names());
+        }
         let slots_are_stable = || {
             let epoch = self.trust.epoch(Instant::now());
             result.is_ok() && epoch.is_some_and(|epoch| std::ptr::eq(&*epoch.links, &*links))
         };
         if links.shards.layout.is_none() || slots_are_stable() {
-            return Ok(result?);
+            let output = result?;
+            acks.wait().await;
+            return Ok(output);
         }
-        Box::pin(self.drop_while_resharding(operation, links.shards.clone(), result)).await
+        let shards = links.shards.clone();
+        let output = Box::pin(self.drop_while_resharding(operation, shards, result)).await?;
+        if D::NEEDS_ACKS {
+            self.trust.wait_for_all_readers().await;
+        }
+        Ok(output)
     }
 
     async fn drop_while_resharding<D: DropOperation>(
@@ -110,7 +134,7 @@ impl Evictor {
                 self.trust.reread();
                 let current = self.trust.links()?.shards.lenient(&self.names, layout);
                 std::mem::replace(&mut shards, current).dismiss_those_not_in(&shards).await;
-                result = operation.run(&shards).await;
+                result = operation.run(&shards, "").await;
                 if result.is_ok() || Instant::now() > deadline {
                     break;
                 }
@@ -140,15 +164,21 @@ impl DropOperation for SetLives<'_> {
         self.lives.iter().map(|(key, _)| *key).collect::<Vec<_>>().into_iter()
     }
 
-    async fn run(&self, shards: &Shards) -> Result<i64, RedisError> {
+    async fn run(&self, shards: &Shards, ack_request: &str) -> Result<i64, RedisError> {
         self.listener.evicted(shards, self.keys().collect()).await?;
-        let deleted = shards.scatter(self.lives.to_vec(), |(key, _)| &key.name, set_lives).await?;
+        let send = |shard, lives| set_lives(shard, lives, ack_request);
+        let deleted = shards.scatter(self.lives.to_vec(), |(key, _)| &key.name, send).await?;
         Ok(deleted.into_iter().sum())
     }
 }
 
-async fn set_lives(shard: &Shard, lives: Vec<(&Key, Duration)>) -> Result<Vec<i64>, RedisError> {
+async fn set_lives(
+    shard: &Shard,
+    lives: Vec<(&Key, Duration)>,
+    ack_request: &str,
+) -> Result<Vec<i64>, RedisError> {
     let mut call = shard.call(&EVICT);
+    call.argument("ack_request", ack_request);
     for (key, life) in lives {
         call.key(&key.name).argument("life_ms", life);
     }
@@ -168,6 +198,7 @@ async fn tell_other_shards(shards: &Shards, names: &[&Bytes]) {
         let elsewhere: Vec<_> = names.iter().filter(|name| shards.place(name) != place).collect();
         if !elsewhere.is_empty() && !shard.link.is_closed() {
             let mut call = shard.call(&EVICT);
+            call.argument("ack_request", "");
             for name in elsewhere {
                 call.key(name).argument("life_ms", Duration::ZERO);
             }

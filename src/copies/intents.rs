@@ -14,7 +14,6 @@ use crate::mapping::ops::Value;
 use crate::mapping::row_set::NewCopy;
 use crate::redis::RedisError;
 use crate::resp::Frame;
-use crate::sabotage;
 use crate::store::encoding::{Copy, push_copies};
 use crate::store::shards::{Shard, Shards};
 use crate::store::{MAX_KEYS, new_token, split_into_calls};
@@ -36,8 +35,7 @@ pub struct Intents {
     keys: Vec<Key>,
     /// For each key, its shard's time at `begin`.
     begun_at_ms: Vec<i64>,
-    /// When the last `begin` returned, the one before the commit. The rows have been read by then,
-    /// so a lease from here also outlasts the old values of any commit that the replies reveal.
+    /// When the last `begin` returned.
     begun: Instant,
 }
 
@@ -56,7 +54,8 @@ impl Intents {
         }
     }
 
-    /// `affected` only grows from call to call; this begins the keys that are new.
+    /// `affected` only grows from call to call; this begins the keys that are new. Once it returns, no
+    /// proxy has them in memory, so the commit cannot show on one proxy before another.
     pub async fn begin(&mut self, affected: Vec<Key>) -> Result<(), Failure> {
         let new = &affected[self.keys.len()..];
         if !new.is_empty() {
@@ -74,12 +73,9 @@ impl Intents {
     /// `copies` has what to store for each key; keys beyond its end are dropped. Once this returns,
     /// no proxy answers with what the keys held before.
     pub async fn finish(self, copies: &[Option<NewCopy>]) {
-        if sabotage::holds("writer-wait") {
-            self.evictor.trust.outlast_read_leases(self.begun).await;
-        }
         match self.try_finish(copies).await {
             Ok(0) => {}
-            Ok(_lost) => self.evictor.trust.outlast_read_leases(Instant::now()).await,
+            Ok(_lost) => self.evictor.trust.wait_for_all_readers().await,
             Err(_) => self.retry_in_background(),
         }
     }
@@ -123,16 +119,22 @@ impl DropOperation for Begin<'_> {
         self.keys.iter()
     }
 
-    async fn run(&self, shards: &Shards) -> Result<Vec<i64>, RedisError> {
-        let send = |shard, keys| self.send(shard, keys);
+    async fn run(&self, shards: &Shards, ack_request: &str) -> Result<Vec<i64>, RedisError> {
+        let send = |shard, keys| self.send(shard, keys, ack_request);
         shards.scatter(self.keys.iter().collect(), |key: &&Key| &key.name, send).await
     }
 }
 
 impl Begin<'_> {
-    async fn send(&self, shard: &Shard, keys: Vec<&Key>) -> Result<Vec<i64>, RedisError> {
+    async fn send(
+        &self,
+        shard: &Shard,
+        keys: Vec<&Key>,
+        ack_request: &str,
+    ) -> Result<Vec<i64>, RedisError> {
         let mut call = shard.call(&BEGIN);
         call.argument("token", &self.intents.token).argument("life_ms", self.intents.life);
+        call.argument("ack_request", ack_request);
         call.keys(keys.iter().map(|key| &key.name));
         Ok(vec![shard.run(&call).await?.integer().unwrap_or(0); keys.len()])
     }
@@ -149,11 +151,14 @@ impl DropOperation for Finish<'_> {
     /// How many intents Redis had lost.
     type Output = usize;
 
+    /// The intents have kept the keys out of memory since `begin`.
+    const NEEDS_ACKS: bool = false;
+
     fn keys(&self) -> impl Iterator<Item = &Key> {
         self.intents.keys[self.range.clone()].iter()
     }
 
-    async fn run(&self, shards: &Shards) -> Result<usize, RedisError> {
+    async fn run(&self, shards: &Shards, _: &str) -> Result<usize, RedisError> {
         self.intents
             .evictor
             .listener

@@ -12,7 +12,8 @@ use crate::failure::Failure;
 use crate::mapping::map::{Key, Map};
 use crate::sabotage;
 use crate::trust::epoch::Epoch;
-use crate::trust::links::Barriers;
+use crate::trust::leases::LeaseEnd;
+use crate::trust::links::KeyShards;
 use crate::trust::local_cache::{LocalCache, Stamp};
 use crate::trust::{Entry, Trust};
 
@@ -36,6 +37,14 @@ impl<'a> From<&'a Key> for KeyRef<'a> {
     }
 }
 
+/// Whether a read lease is enough to answer from memory. Without one, a read passes a barrier, and
+/// so shows even those drops that no writer has waited for yet.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Lease {
+    Used,
+    Ignored,
+}
+
 /// Where the keys come from that the local cache does not have.
 pub trait Fetch: Sync {
     /// A key may be named twice. With `atomic`, all come from one instant.
@@ -52,14 +61,16 @@ pub async fn read(
     source: &impl Fetch,
     keys: &[KeyRef<'_>],
     groups: &[Range<usize>],
+    lease: Lease,
 ) -> Vec<Read> {
     let groups = if sabotage::holds("snapshot") { groups } else { &[] };
     let arrival = Instant::now();
     let epoch = trust.epoch(arrival);
     let mut reads = Vec::with_capacity(keys.len());
     let together = !groups.is_empty();
-    let hits =
-        epoch.as_deref().and_then(|e| LocalHits::new(e, keys, arrival, together, &mut reads));
+    let hits = epoch
+        .as_deref()
+        .and_then(|e| LocalHits::new(e, keys, arrival, together, lease, &mut reads));
     reads.resize(keys.len(), None);
     // Hits are from an earlier instant than what is fetched, so a group cannot mix the two.
     let is_torn = |reads: &[Option<Read>]| {
@@ -115,7 +126,7 @@ struct LocalHits<'a> {
     local: &'a LocalCache,
     stamp: Stamp,
     /// `None` if a read lease covers them.
-    barriers: Option<Barriers<'a>>,
+    barriers: Option<KeyShards<'a>>,
 }
 
 impl<'a> LocalHits<'a> {
@@ -125,27 +136,31 @@ impl<'a> LocalHits<'a> {
         keys: &[KeyRef],
         arrival: Instant,
         together: bool,
+        lease: Lease,
         reads: &mut Vec<Option<Read>>,
     ) -> Option<Self> {
         let local = epoch.local.as_ref()?;
-        let barriers = epoch.links.barriers(keys.iter().map(|key| &*key.name));
-        // Judged before the entries are looked up, so that the barrier's invalidations precede
-        // them.
-        let barriers = (together || !barriers.cover(arrival)).then_some(barriers);
+        let shards = epoch.links.shards_of(keys.iter().map(|key| &*key.name));
+        // Read before the entries are, since a lease covers only what is in memory once it starts.
+        let mut lease_end = shards.own_lease();
         let (stamp, view) = (local.stamp(), local.view());
         for same_map in by_map(keys) {
+            if lease == Lease::Ignored || !may_use_lease(same_map[0].map, together) {
+                lease_end = LeaseEnd::NO_LEASE;
+            }
             let trusted = epoch.trusts(same_map[0].map);
             let usable = |entry: &&Arc<Entry>| trusted && entry.deadline > arrival;
             reads.extend(
                 same_map.iter().map(|key| view.get(&key.name).filter(usable).cloned().map(Ok)),
             );
         }
+        let barriers = (!lease_end.is_ahead()).then_some(shards);
         reads.iter().any(Option::is_some).then_some(Self { epoch, local, stamp, barriers })
     }
 
     async fn wait(&self) {
         if let Some(barriers) = &self.barriers
-            && !barriers.pass().await
+            && !barriers.pass_barriers().await
         {
             self.epoch.end();
         }
@@ -160,6 +175,12 @@ impl<'a> LocalHits<'a> {
             }
         }
     }
+}
+
+/// Only a row's writer collects its acks before the change can be seen. A queued write must still be
+/// linearizable, and an `aside` write atomic to those who read its keys together.
+fn may_use_lease(map: &Map, together: bool) -> bool {
+    !map.queues_writes() && (map.loads_rows() || !together)
 }
 
 fn by_map<'a, 'k>(keys: &'a [KeyRef<'k>]) -> impl Iterator<Item = &'a [KeyRef<'k>]> {

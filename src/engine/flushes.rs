@@ -1,7 +1,5 @@
 //! What follows a client's FLUSHALL, FLUSHDB or SWAPDB.
 
-use std::time::Instant;
-
 use crate::backends::Backends;
 use crate::store::shards::Shard;
 
@@ -20,7 +18,7 @@ pub async fn database_replaced(backends: &Backends) {
         let flushed = backends.trust.epoch_id();
         let _ = links.shards.announce_new_epoch().await;
         let _ = backends.ownership.announce_held(&links.shards).await;
-        backends.trust.outlast_read_leases(Instant::now()).await;
+        links.wait_for_all_readers().await;
         if let Some(flushed) = flushed {
             let patience = backends.config.get().changes.max_staleness;
             let _ = tokio::time::timeout(patience, aside_maps_trusted(backends, &flushed)).await;

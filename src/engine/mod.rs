@@ -21,7 +21,7 @@ use self::write_through::WriteThrough;
 use crate::backends::Backends;
 use crate::config::Mode;
 use crate::copies::evictor::Evictor;
-use crate::copies::local_reads::{self, Fetch, KeyRef, Read};
+use crate::copies::local_reads::{self, Fetch, KeyRef, Lease, Read};
 use crate::copies::marks::Marks;
 use crate::failure::Failure;
 use crate::mapping::group::AtomicGroup;
@@ -119,10 +119,11 @@ impl Engine {
         &self,
         keys: &[KeyRef<'_>],
         groups: &[Range<usize>],
+        lease: Lease,
         misses: &OpenMisses,
     ) -> Vec<Read> {
         let source = ByMode { rows: &self.read_through, aside: self.aside.reader(misses) };
-        local_reads::read(&self.backends.trust, &source, keys, groups).await
+        local_reads::read(&self.backends.trust, &source, keys, groups, lease).await
     }
 
     /// Runs any group whose keys stand for rows.

@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 use super::outcome::Replies;
 use super::read_through::ReadThrough;
 use crate::copies::evictor::Evictor;
-use crate::copies::local_reads::{self, KeyRef};
+use crate::copies::local_reads::{self, KeyRef, Lease};
 use crate::failure::Failure;
 use crate::mapping::group::AtomicGroup;
 use crate::mapping::map::Key;
@@ -41,8 +41,14 @@ pub async fn run_on_copies(
     }
     let wanted: Vec<_> = group.keys().map(KeyRef::from).collect();
     let everything = 0..wanted.len();
-    let reads =
-        local_reads::read(&evictor.trust, rows, &wanted, std::slice::from_ref(&everything)).await;
+    let reads = local_reads::read(
+        &evictor.trust,
+        rows,
+        &wanted,
+        std::slice::from_ref(&everything),
+        Lease::Ignored,
+    )
+    .await;
     let entries = reads.into_iter().collect::<Result<Vec<_>, _>>()?;
     let mut entries = entries.iter();
     let now_ms = unix_millis();

@@ -1,8 +1,6 @@
 //! WATCH on mapped keys. It compares the version of the key's row, and where that is not enough, a
 //! mark in Redis.
 
-use std::time::Instant;
-
 use super::read_through::ReadThrough;
 use crate::copies::marks::Marks;
 use crate::failure::Failure;
@@ -26,7 +24,6 @@ pub async fn start(rows: &ReadThrough, marks: &Marks, keys: &[Key]) -> Result<Ve
             *watch = Watch { version: row.version, mark };
         }
     }
-    marks.trust.outlast_read_leases(Instant::now()).await;
     Ok(watches)
 }
 

@@ -260,7 +260,7 @@ impl Binder<'_> {
             [matches!(map.shape, Shape::Json(_)), members, value_columns(map)],
             earlier.map(Pattern::description).collect::<Vec<_>>(),
             [self.config.changes.source == Source::Wal],
-            self.config.local_cache.read_lease,
+            self.config.local_cache.older_read_lease,
             origins.iter().map(|(table, key)| (&table.signature, key)).collect::<Vec<_>>(),
         ]);
         let digest = Sha256::digest(

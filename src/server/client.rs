@@ -11,6 +11,7 @@ use super::routing::{KeyLookup, Policy};
 use super::run::{Run, RunLimits};
 use super::shared::Shared;
 use super::window::Window;
+use crate::copies::local_reads::Lease;
 use crate::net::{Accepted, Stream};
 use crate::resp::Limits;
 
@@ -133,6 +134,10 @@ impl Client {
             user: rules.as_ref().and_then(|rules| rules.user(login)).cloned(),
             paused: shared.engine.backends.endpoint.pause.is_on(),
             is_watching: self.transaction.redis_is_watching(),
+            lease: match self.transaction.has_watches() && crate::sabotage::holds("lease-watch") {
+                true => Lease::Ignored,
+                false => Lease::Used,
+            },
             rules,
         }
     }

@@ -99,7 +99,12 @@ impl Server {
             let queue = shared.engine.write_behind.wait_for_queue();
             let _ = tokio::time::timeout(shared.config.postgres.timeout, queue).await;
         };
-        let drained = async { tokio::join!(answered, follower) };
+        let resigned = async {
+            if let Ok(links) = shared.engine.backends.trust.links() {
+                links.resign().await;
+            }
+        };
+        let drained = async { tokio::join!(answered, follower, resigned) };
         if tokio::time::timeout(shared.config.shutdown_timeout, drained).await.is_err() {
             tracing::warn!(
                 clients = clients.len(),

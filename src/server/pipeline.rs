@@ -118,7 +118,7 @@ async fn read(
         if run.wanted.is_empty() {
             return Vec::new();
         }
-        shared.engine.read(&run.wanted, &run.groups, &session.misses).await
+        shared.engine.read(&run.wanted, &run.groups, run.policy.lease, &session.misses).await
     };
     let read_plain = async {
         let Some(sent) = forwarded else { return Ok(ReadReplies::default()) };

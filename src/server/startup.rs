@@ -85,8 +85,9 @@ pub async fn claim_keys(
         let _ = ownership::read_claims(&backends.ownership).await;
         return Ok(Vec::new());
     }
+    let local_cache = backends.config.get().local_cache;
     let links =
-        ShardLinks::open(&backends.endpoint, &backends.names, Duration::ZERO, None, |_| {}).await?;
+        ShardLinks::open(&backends.endpoint, &backends.names, &local_cache, None, |_| {}).await?;
     if let Some(fault) = crate::engine::write_behind::fault(&links, schema).await? {
         return Ok(vec![format!("redis.url: {fault}")]);
     }

@@ -43,6 +43,8 @@ pub fn info(shared: &Shared) -> String {
         line("heartbeat_age_ms", &lag.as_millis());
     }
     line("local_cache_bytes", &engine.backends.trust.local_bytes());
+    let holds_lease = engine.backends.trust.links().is_ok_and(|links| links.holds_leases());
+    line("read_lease", &if holds_lease { "held" } else { "none" });
     if engine.backends.config.get().queues_writes() {
         let backlog = engine.write_behind.backlog();
         line("backlog", &backlog.pending);

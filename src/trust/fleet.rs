@@ -8,7 +8,7 @@ use crate::resp::Frame;
 use crate::store::Names;
 use crate::store::shards::Shard;
 
-/// Nothing is published on it.
+/// Requests for acks are published on it.
 pub fn format_2_channel(names: &Names) -> String {
     format!("{}:format-2", names.channel)
 }

@@ -4,7 +4,7 @@
 //! comes out of the WAL stream, so has every transaction committed before that reading.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::record::Record;
 use super::state::Trust;
@@ -88,7 +88,7 @@ impl Heartbeats {
             database: database.clone(),
             channel: names.channel.clone(),
         };
-        Self { sender: Batcher::new(sender), trust: trust.clone(), changes: changes.clone() }
+        Self { sender: Batcher::new(sender), trust: trust.clone(), changes: *changes }
     }
 
     /// Returns once every transaction committed before the call shows through every proxy.
@@ -108,7 +108,7 @@ impl Heartbeats {
                     _ => tokio::time::sleep(self.changes.heartbeat_interval()).await,
                 }
             }
-            self.trust.outlast_read_leases(Instant::now()).await;
+            self.trust.wait_for_all_readers().await;
         };
         // After max_staleness, no proxy trusts a record from before the call.
         let of_follower = self

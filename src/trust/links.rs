@@ -1,40 +1,39 @@
 //! The cache's two connections to each shard: one for scripts, one for invalidations.
 
+use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::{join_all, select_all};
 use smallvec::SmallVec;
 
-use super::barrier::Barrier;
-use super::fleet::format_2_channel;
-use crate::redis::{Endpoint, Link, Login, RedisError};
-use crate::resp::{Frame, Protocol};
+use super::leases::{AckRequest, LeaseEnd, ShardLeases};
+use super::listener::Listener;
+use crate::config::LocalCacheConfig;
+use crate::redis::{Endpoint, Link, Pause, RedisError};
 use crate::store::Names;
 use crate::store::notice::Notice;
 use crate::store::shards::{Shard, Shards};
 
 pub struct ShardLinks {
     pub shards: Shards,
-    /// One for each shard.
+    /// One for each shard, as are the leases.
     listeners: Vec<Arc<Listener>>,
+    leases: Vec<Arc<ShardLeases>>,
 }
 
-struct Listener {
-    /// Apart from the scripts' link, since Redis allows a subscriber only small replies.
-    subscriber: Arc<Link>,
-    barrier: Barrier,
+/// The shards that hold some keys.
+pub struct KeyShards<'a> {
+    links: &'a ShardLinks,
+    places: SmallVec<[usize; 4]>,
 }
-
-/// The barriers of the shards that hold some keys.
-pub struct Barriers<'a>(SmallVec<[&'a Barrier; 4]>);
 
 impl ShardLinks {
     /// Keeps the connections of `previous` that still work.
     pub async fn open(
         endpoint: &Endpoint,
         names: &Arc<Names>,
-        read_lease: Duration,
+        config: &LocalCacheConfig,
         previous: Option<&Self>,
         on_notice: impl Fn(Notice) + Clone + Send + Sync + 'static,
     ) -> Result<Self, RedisError> {
@@ -46,21 +45,29 @@ impl ShardLinks {
                 known.and_then(|(old, node)| Some(&old.listeners[old.shards.position(node)?]));
             let on_notice = on_notice.clone();
             opening.push(async move {
-                if let Some(known) = known.filter(|known| !known.subscriber.is_closed()) {
-                    return Ok(known.clone());
+                match known.filter(|known| !known.subscriber.is_closed()) {
+                    Some(known) => Ok(known.clone()),
+                    None => Listener::open(endpoint, shard, on_notice).await.map(Arc::new),
                 }
-                let subscriber = Arc::new(match subscribe(endpoint, shard, on_notice).await {
-                    Err(error @ RedisError::Unavailable(_)) if shard.node.is_some() => {
-                        Link::failed(error)
-                    }
-                    result => result?,
-                });
-                let barrier = Barrier::new(subscriber.clone(), &names.prefix, read_lease);
-                Ok(Arc::new(Listener { subscriber, barrier }))
             });
         }
-        let listeners = join_all(opening).await.into_iter().collect::<Result<_, RedisError>>()?;
-        Ok(Self { shards, listeners })
+        let listeners = join_all(opening).await.into_iter().collect::<Result<Vec<_>, _>>()?;
+        let leases_on = |(shard, listener): (&Shard, &Arc<Listener>)| {
+            let (barrier, acks) = (listener.barrier.clone(), listener.acks.clone());
+            Arc::new(ShardLeases::new(shard.clone(), barrier, acks, listener.connected, config))
+        };
+        let leases = shards.all.iter().zip(&listeners).map(leases_on).collect();
+        Ok(Self { shards, listeners, leases })
+    }
+
+    /// Keeps this proxy's leases and its views of the others' for as long as it is polled.
+    pub async fn keep_leases(&self, pause: &Pause) -> Infallible {
+        let keeping = self.leases.iter().map(|leases| Box::pin(leases.keep_up(pause)));
+        select_all(keeping.collect::<Vec<_>>()).await.0
+    }
+
+    pub fn holds_leases(&self) -> bool {
+        self.leases.iter().all(|leases| leases.last_lease().is_ahead())
     }
 
     pub fn home(&self) -> &Shard {
@@ -68,14 +75,39 @@ impl ShardLinks {
     }
 
     #[inline]
-    pub fn barriers<'k>(&self, keys: impl Iterator<Item = &'k [u8]>) -> Barriers<'_> {
-        if let [only] = &self.listeners[..] {
-            return Barriers(SmallVec::from_slice(&[&only.barrier]));
+    pub fn shards_of<'k>(&self, keys: impl Iterator<Item = &'k [u8]>) -> KeyShards<'_> {
+        if self.listeners.len() == 1 {
+            return self.all_shards();
         }
-        let mut places: Vec<_> = keys.map(|key| self.shards.place(key)).collect();
+        let mut places: SmallVec<_> = keys.map(|key| self.shards.place(key)).collect();
         places.sort_unstable();
         places.dedup();
-        Barriers(places.into_iter().map(|place| &self.listeners[place].barrier).collect())
+        KeyShards { links: self, places }
+    }
+
+    #[inline]
+    fn all_shards(&self) -> KeyShards<'_> {
+        KeyShards { links: self, places: (0..self.listeners.len()).collect() }
+    }
+
+    /// Returns once no proxy can answer with anything that was dropped before the call.
+    pub async fn wait_for_all_readers(&self) {
+        let (others, shards) =
+            (AckRequest::afterwards(self.leases.iter().cloned()), self.all_shards());
+        if !tokio::join!(others.wait(), shards.pass_barriers()).1 {
+            // The connection is lost, and the watcher may not have ended the epoch yet.
+            self.leases.iter().for_each(|leases| leases.give_up_own_lease());
+        }
+    }
+
+    /// For how long a proxy of the first release may go on answering with a key that was dropped.
+    pub fn older_lease(&self) -> Duration {
+        self.leases.iter().map(|leases| leases.older_lease()).max().unwrap_or_default()
+    }
+
+    /// Takes no more leases, so that no writer waits for this proxy once it has stopped.
+    pub async fn resign(&self) {
+        join_all(self.leases.iter().map(|leases| leases.resign()).collect::<Vec<_>>()).await;
     }
 
     fn all(&self) -> impl Iterator<Item = &Link> {
@@ -98,41 +130,26 @@ impl ShardLinks {
     }
 }
 
-impl Barriers<'_> {
+impl KeyShards<'_> {
+    /// The earliest end of this proxy's leases on them.
     #[inline]
-    pub fn cover(&self, arrival: Instant) -> bool {
-        self.0.iter().all(|barrier| barrier.covers(arrival))
+    pub fn own_lease(&self) -> LeaseEnd {
+        let ends = self.places.iter().map(|&place| self.links.leases[place].own_lease());
+        ends.min().unwrap_or(LeaseEnd::NO_LEASE)
     }
 
-    pub async fn pass(&self) -> bool {
-        if let [only] = self.0[..] {
-            return only.pass().await;
+    /// For a script that is about to drop the keys.
+    pub fn ask_for_acks(&self) -> AckRequest {
+        AckRequest::new(self.places.iter().map(|&place| self.links.leases[place].clone()))
+    }
+
+    /// False if a connection is lost.
+    pub async fn pass_barriers(&self) -> bool {
+        let barrier = |place: &usize| &self.links.listeners[*place].barrier;
+        if let [only] = &self.places[..] {
+            return barrier(only).pass().await;
         }
-        let passing: Vec<_> = self.0.iter().map(|barrier| barrier.pass()).collect();
+        let passing: Vec<_> = self.places.iter().map(|place| barrier(place).pass()).collect();
         Box::pin(join_all(passing)).await.into_iter().all(|passed| passed)
     }
-}
-
-async fn subscribe(
-    endpoint: &Endpoint,
-    Shard { names, node, .. }: &Shard,
-    on_notice: impl Fn(Notice) + Send + 'static,
-) -> Result<Link, RedisError> {
-    let on_push = move |push: Frame| {
-        let [kind, _, Frame::String(message)] = push.items() else { return };
-        if kind.text() == Some("message")
-            && let Some(notice) = Notice::parse(message)
-        {
-            on_notice(notice);
-        }
-    };
-    let login = Login { protocol: Protocol::Resp3, ..endpoint.own_login.clone() };
-    let connection = endpoint.connect_to(node.as_deref(), &login).await?;
-    let subscriber = Link::spawn(connection, endpoint.timeout, Some(Box::new(on_push)));
-    // SUBSCRIBE is answered by pushes, so the one reply here is the PING's, or a refusal.
-    let subscribe = crate::resp::command(&["SUBSCRIBE", &names.channel, &format_2_channel(names)]);
-    subscriber
-        .exchange(&[subscribe, crate::resp::command(&["PING", &names.prefix])].concat())
-        .await?;
-    Ok(subscriber)
 }

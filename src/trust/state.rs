@@ -10,8 +10,10 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
 use super::epoch::Epoch;
+use super::leases::longest_lease;
 use super::links::ShardLinks;
 use super::record::Record;
+use crate::config::LocalCacheConfig;
 use crate::failure::Failure;
 use crate::mapping::claim::STAND_IN_FINGERPRINT;
 use crate::mapping::map::{Key, Map};
@@ -20,7 +22,8 @@ use crate::mapping::map::{Key, Map};
 pub type LatestRecord = Result<Arc<Record>, String>;
 
 pub struct Trust {
-    pub read_lease: Duration,
+    longest_lease: Duration,
+    older_lease: Duration,
     pub(super) links: ArcSwapOption<ShardLinks>,
     pub(super) epoch: ArcSwapOption<Epoch>,
     /// The fingerprints of the maps whose keys are known to be the proxy's.
@@ -52,9 +55,10 @@ impl Distrust {
 }
 
 impl Trust {
-    pub fn new(read_lease: Duration) -> Self {
+    pub fn new(config: &LocalCacheConfig) -> Self {
         Self {
-            read_lease,
+            longest_lease: longest_lease(config),
+            older_lease: config.older_read_lease,
             links: ArcSwapOption::empty(),
             epoch: ArcSwapOption::empty(),
             owned: ArcSwap::from_pointee(HashSet::from([STAND_IN_FINGERPRINT])),
@@ -65,10 +69,32 @@ impl Trust {
         }
     }
 
-    /// Returns once no proxy can still answer under a read lease taken before `since`.
-    pub async fn outlast_read_leases(&self, since: Instant) {
-        if !self.read_lease.is_zero() {
-            tokio::time::sleep_until((since + self.read_lease).into()).await;
+    /// Removes keys that this proxy has just dropped from its own memory. Under a lease, its next
+    /// read would not wait for Redis's notice.
+    pub fn forget<'a>(&self, names: impl Iterator<Item = &'a [u8]>) {
+        if let Some(local) = self.epoch.load().as_ref().and_then(|epoch| epoch.local.as_ref()) {
+            names.for_each(|name| local.invalidate(name));
+        }
+    }
+
+    /// Returns once no proxy can answer with anything that was dropped before the call.
+    pub async fn wait_for_all_readers(&self) {
+        match self.links.load_full() {
+            Some(links) => links.wait_for_all_readers().await,
+            None => tokio::time::sleep(self.longest_lease).await,
+        }
+    }
+
+    /// For how long a proxy of the first release may go on answering with a key that was dropped.
+    pub fn older_lease(&self) -> Duration {
+        self.links.load().as_ref().map_or(self.older_lease, |links| links.older_lease())
+    }
+
+    /// Such a proxy takes a lease without telling anyone, so only time ends it.
+    pub async fn outlast_older_leases(&self) {
+        let lease = self.older_lease();
+        if !lease.is_zero() {
+            tokio::time::sleep(lease).await;
         }
     }
 

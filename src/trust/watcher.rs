@@ -60,7 +60,13 @@ impl Watcher {
                 () = wait_for_claims(&self.ownership) => {}
             }
             let (cause, is_partial) = match self.connect().await {
-                Ok(links) => (self.watch(&links).await, links.shards.layout.is_some()),
+                Ok(links) => {
+                    let pause = self.endpoint.pause.clone();
+                    tokio::select! {
+                        cause = self.watch(&links) => (cause, links.shards.layout.is_some()),
+                        never = links.keep_leases(&pause) => match never {},
+                    }
+                }
                 Err(error) => (error, false),
             };
             // The rest of a Cluster still takes writes.
@@ -104,10 +110,10 @@ impl Watcher {
                 Notice::Election => trust.reread(),
             }
         };
-        let lease = self.config.get().local_cache.read_lease;
+        let config = self.config.get().local_cache;
         let previous = self.trust.links.load_full();
         let links =
-            ShardLinks::open(&self.endpoint, &self.names, lease, previous.as_deref(), on_notice);
+            ShardLinks::open(&self.endpoint, &self.names, &config, previous.as_deref(), on_notice);
         let links = links.await?;
         if let Some(previous) = &previous {
             previous.shards.dismiss_those_not_in(&links.shards).await;

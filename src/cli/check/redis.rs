@@ -1,7 +1,5 @@
 //! The checks of Redis, and of the proxy's user there.
 
-use std::time::Duration;
-
 use super::report::Report;
 use crate::backends::Backends;
 use crate::redis::rules::RulesWatch;
@@ -34,8 +32,9 @@ pub async fn check(backends: &Backends, report: &mut Report) -> Result<(), Redis
         report.fault(format!("`redis.url`: {fault}"));
         return Ok(());
     }
+    let local_cache = backends.config.get().local_cache;
     let links =
-        ShardLinks::open(&backends.endpoint, &backends.names, Duration::ZERO, None, |_| {}).await?;
+        ShardLinks::open(&backends.endpoint, &backends.names, &local_cache, None, |_| {}).await?;
     Record::read(&links.shards).await?;
     report
         .expect("the proxy's Redis user may keep the cache", denied_writes(backends, &link).await?);

@@ -5,6 +5,7 @@
 
 local token = argument('token')
 local intent = token .. expiry(argument('life_ms'))
+local ack_request = argument('ack_request')
 local alone = 'w' .. token .. expiry(TOKEN_LIFE_MS)
 
 local guards = read_guards()
@@ -15,4 +16,5 @@ for i, key in ipairs(holds('intent') and keys or {}) do
   set_guard(key, (gets_token and alone or NO_TOKEN) .. others .. intent)
 end
 apply()
+ask_for_acks(ack_request)
 return now

@@ -2,6 +2,8 @@
 --
 -- Returns how many copies it deleted.
 
+local ack_request = argument('ack_request')
+
 local guards, retimed = read_guards(), {}
 for i, key in ipairs(keys) do
   local life_ms = argument('life_ms')
@@ -14,4 +16,6 @@ end
 if #retimed > 0 then
   tell_local_caches(retimed)
 end
-return apply()
+local deleted = apply()
+ask_for_acks(ack_request)
+return deleted

@@ -73,19 +73,24 @@ impl<'a> Checks<'a> {
     /// `waited` is how long the client has already waited for another's value.
     pub fn before(&self, waited: Duration) -> Vec<Call> {
         match (self.only_read(), self.has_notes()) {
-            (true, _) => self.calls("read", waited),
-            (false, true) => self.calls("before", waited),
+            (true, _) => self.calls("read", waited, ""),
+            (false, true) => self.calls("before", waited, ""),
             (false, false) => Vec::new(),
         }
     }
 
-    pub fn after(&self) -> Vec<Call> {
-        if self.only_read() { Vec::new() } else { self.calls("after", CANNOT_WAIT) }
+    pub fn after(&self, ack_request: &str) -> Vec<Call> {
+        if self.only_read() { Vec::new() } else { self.calls("after", CANNOT_WAIT, ack_request) }
+    }
+
+    pub fn written_keys(&self) -> impl Iterator<Item = &'a [u8]> {
+        let written = self.keys.iter().filter(|(_, (_, effect))| effect.write != Write::None);
+        written.map(|(&name, _)| &name[..])
     }
 
     /// These change nothing, and say which keys a store would be dropped from.
     pub fn ahead(&self) -> Vec<Call> {
-        self.calls("ahead", CANNOT_WAIT)
+        self.calls("ahead", CANNOT_WAIT, "")
     }
 
     /// One for each of `after`, to drop its keys if it did not run.
@@ -119,12 +124,14 @@ impl<'a> Checks<'a> {
         format!("\0\0{}{part}", self.token)
     }
 
-    fn calls(&self, phase: &str, waited: Duration) -> Vec<Call> {
+    fn calls(&self, phase: &str, waited: Duration, ack_request: &str) -> Vec<Call> {
         let call = |(nth, keys): (usize, &Keys)| {
+            let is_last = (nth + 1) * MAX_KEYS >= self.keys.len();
             let mut call = self.ledger.call(self.shard(keys), &ASIDE_CHECK);
             call.argument("phase", phase).argument("epoch", self.ledger.epoch_id());
             call.argument("notes_field", self.notes_field(nth));
             call.argument("has_notes", self.has_notes()).argument("waited_ms", waited);
+            call.argument("ack_request", if is_last { ack_request } else { "" });
             call.flags("map_trusted", keys.values().map(|(route, _)| self.ledger.trusts(route)));
             call.flags("hides", keys.values().map(|(_, effect)| effect.write != Write::Add));
             for (name, (route, effect)) in keys {

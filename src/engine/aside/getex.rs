@@ -9,7 +9,7 @@ use bytes::Bytes;
 use super::command::AsideCommand;
 use super::reader::Reader;
 use super::renewals::{Renewals, can_defer};
-use crate::copies::local_reads;
+use crate::copies::local_reads::{self, Lease};
 use crate::mapping::map::Key;
 use crate::mapping::ops::{Edit, Value};
 use crate::mapping::run::{KeyState, KeyStates};
@@ -67,5 +67,8 @@ async fn read_and_renew(
 }
 
 async fn read_one(reader: &Reader<'_>, key: &Key) -> Option<Arc<Entry>> {
-    local_reads::read(&reader.ledgers.trust, reader, &[key.into()], &[]).await.pop()?.ok()
+    local_reads::read(&reader.ledgers.trust, reader, &[key.into()], &[], Lease::Used)
+        .await
+        .pop()?
+        .ok()
 }

@@ -3,7 +3,6 @@
 
 use std::collections::HashSet;
 use std::slice;
-use std::time::Instant;
 
 use bytes::Bytes;
 
@@ -78,7 +77,7 @@ impl Runner<'_> {
         let sent = transaction.encode(true, CANNOT_WAIT);
         let reply = carrier.carry(&sent).await?;
         match transaction.decode(&sent, &reply) {
-            Some(outcome) => self.finish(&ledger, commands, outcome).await.map(Some),
+            Some(outcome) => self.finish(&ledger, transaction, outcome).await.map(Some),
             None => Failure::check_reply(&reply).map(|()| None),
         }
     }
@@ -119,7 +118,7 @@ impl Runner<'_> {
                             outcome.replies[nth] = reply;
                         }
                     }
-                    return self.finish(&ledger, commands, outcome).await;
+                    return self.finish(&ledger, transaction, outcome).await;
                 }
             }
         }
@@ -143,7 +142,7 @@ impl Runner<'_> {
         for (commands, transaction, sent, reply) in under_way {
             let reply = reply.await.map(decisive_reply).map_err(Failure::unanswered);
             let ran = match reply.map(|reply| transaction.decode(&sent, &reply).ok_or(reply)) {
-                Ok(Ok(outcome)) => self.correct(&ledger, commands, outcome).await,
+                Ok(Ok(outcome)) => self.finish(&ledger, transaction, outcome).await,
                 Ok(Err(reply)) => {
                     refused.extend(vec![reply.clone(); commands.len()]);
                     first_refusal.get_or_insert(reply);
@@ -155,7 +154,6 @@ impl Runner<'_> {
             replies.append(&mut refused);
             replies.extend(ran.unwrap_or_else(|failure| vec![failure.encode(); commands.len()]));
         }
-        self.ledgers.trust.outlast_read_leases(Instant::now()).await;
         match first_refusal {
             Some(reply) if replies.is_empty() => Err(refusal(&reply)),
             _ => Ok(replies),
@@ -174,11 +172,11 @@ impl Runner<'_> {
         let checks = &transaction.checks;
         let before = run_calls(checks, checks.before(CANNOT_WAIT)).await?;
         let reply = link.send([command.args().bytes()]).await.map_err(Failure::unanswered)?;
-        let after = run_calls(checks, checks.after()).await?;
+        let after = run_calls(checks, checks.after(transaction.acks.text())).await?;
         run_calls(checks, checks.fallbacks()).await?;
         let outcome =
             transaction.conclude(&[reply], if after.is_empty() { &before } else { &after });
-        self.finish(&ledger, commands, outcome).await
+        self.finish(&ledger, transaction, outcome).await
     }
 
     /// Refuses to move plain data to where it would be dropped. If a change comes after this, the
@@ -196,26 +194,16 @@ impl Runner<'_> {
         Ok(ledger)
     }
 
+    /// Returns once every proxy shows the writes. It also makes up for checks that did not run, or
+    /// that ran on a Cluster whose slots were moving.
     async fn finish(
         &self,
         ledger: &Ledger,
-        commands: &[AsideCommand<'_>],
+        Transaction { commands, checks, acks, .. }: Transaction<'_>,
         outcome: Outcome,
     ) -> Result<Vec<Bytes>, Failure> {
-        let replies = self.correct(ledger, commands, outcome).await?;
-        if written(commands).next().is_some() {
-            self.ledgers.trust.outlast_read_leases(Instant::now()).await;
-        }
-        Ok(replies)
-    }
-
-    /// Makes up for checks that did not run, or that ran on a Cluster whose slots were moving.
-    async fn correct(
-        &self,
-        ledger: &Ledger,
-        commands: &[AsideCommand<'_>],
-        outcome: Outcome,
-    ) -> Result<Vec<Bytes>, Failure> {
+        self.ledgers.trust.forget(checks.written_keys());
+        acks.wait().await;
         let on_cluster = ledger.links.shards.layout.is_some();
         let mut keys = commands.iter().flat_map(|command| &command.keys);
         if outcome.unchecked.is_some() && keys.any(|key| !key.effect.is_blind) {

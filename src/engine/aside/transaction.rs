@@ -13,6 +13,7 @@ use super::open_misses::OpenMisses;
 use crate::redis::{Call, Login};
 use crate::resp;
 use crate::resp::{Frame, Protocol, Writer, elements};
+use crate::trust::leases::AckRequest;
 
 const MULTI: &[u8] = b"*1\r\n$5\r\nMULTI\r\n";
 const EXEC: &[u8] = b"*1\r\n$4\r\nEXEC\r\n";
@@ -30,9 +31,10 @@ pub struct Session {
 }
 
 pub struct Transaction<'a> {
-    commands: &'a [AsideCommand<'a>],
+    pub commands: &'a [AsideCommand<'a>],
     session: &'a Session,
     pub checks: Checks<'a>,
+    pub acks: AckRequest,
 }
 
 /// A transaction as it is sent, from MULTI to EXEC.
@@ -57,7 +59,11 @@ impl<'a> Transaction<'a> {
         session: &'a Session,
     ) -> Self {
         let checks = Checks::new(ledger, misses, commands.iter().flat_map(|command| &command.keys));
-        Self { commands, session, checks }
+        let acks = match checks.only_read() {
+            true => AckRequest::default(),
+            false => ledger.links.shards_of(checks.written_keys()).ask_for_acks(),
+        };
+        Self { commands, session, checks, acks }
     }
 
     /// With `load_script`, the first check carries the script's text, so that none can find it
@@ -65,7 +71,7 @@ impl<'a> Transaction<'a> {
     pub fn encode(&self, load_script: bool, waited: Duration) -> Encoded<'a> {
         let Session { databases: Databases { selected, mapped }, ends_in, logins, .. } =
             self.session;
-        let (before, after) = (self.checks.before(waited), self.checks.after());
+        let (before, after) = (self.checks.before(waited), self.checks.after(self.acks.text()));
         let mut load_script = load_script;
         let mut encode = |call: &Call| match std::mem::take(&mut load_script) {
             true => call.with_text().into(),

@@ -73,6 +73,8 @@ async fn copies_have_lasted(
     if names.is_empty() {
         return true;
     }
-    let barriers = epoch.links.barriers(names.iter().copied());
-    barriers.pass().await && !epoch.has_ended() && epoch.drops.spared(names.into_iter(), since)
+    let shards = epoch.links.shards_of(names.iter().copied());
+    shards.pass_barriers().await
+        && !epoch.has_ended()
+        && epoch.drops.spared(names.into_iter(), since)
 }

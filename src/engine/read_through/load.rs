@@ -180,9 +180,9 @@ impl Load {
         let mut readers = std::mem::take(&mut self.readers);
         let fill = self.fill(context, entries.as_ref().ok());
 
-        // An answer must wait for `fill` only with a standby, a read lease or a tracking client.
+        // An answer must wait for `fill` only with a standby, an older lease or a tracking client.
         let is_final = standby.is_none()
-            && services.trust.read_lease.is_zero()
+            && services.trust.older_lease().is_zero()
             && !services.tracking.is_in_use();
         if is_final && readers.len() >= MANY_READERS {
             let answering = async { answer(readers, &entries) };
@@ -196,9 +196,9 @@ impl Load {
         if standby.is_some() && entries.is_ok() {
             return send(readers, |_| Answer::AskPrimary);
         }
-        if !readers.is_empty() && sabotage::holds("reader-wait") {
-            // What was read may be newer than what a leased read elsewhere can still return.
-            services.trust.outlast_read_leases(Instant::now()).await;
+        if !readers.is_empty() {
+            // A writer of the first release waits out the leases only after its commit.
+            services.trust.outlast_older_leases().await;
         }
         answer(readers, &entries);
     }

@@ -60,7 +60,7 @@ impl Enqueuer {
             match result {
                 JobResult::Ran(outcomes) => {
                     job.groups.iter().for_each(AtomicGroup::count_writes);
-                    self.trust.outlast_read_leases(Instant::now()).await;
+                    self.trust.outlast_older_leases().await;
                     return Ok(outcomes);
                 }
                 JobResult::Failed(failure) => return Err(failure),
@@ -73,8 +73,8 @@ impl Enqueuer {
         Err(unwritten(Failure::new("timed out behind other writes to the same keys")))
     }
 
-    /// Reads the rows of keys that have no entry. It skips the local cache, which under a read
-    /// lease may be older than the ticket.
+    /// Reads the rows of keys that have no entry. It skips the local cache, which may be older
+    /// than the ticket.
     async fn read_rows(&self, wanted: Vec<(Key, Bytes)>, job: &mut Job) {
         // A row's own expiry is not in its copy.
         let (expiring, cached): (Vec<_>, Vec<_>) =

@@ -1,6 +1,7 @@
 //! CLIENT TRACKING of mapped keys. Redis tracks the keys that a connection reads, so each read that
 //! the proxy answers is also sent on the client's dedicated connection, and that reply is dropped.
 
+use crate::copies::local_reads::Lease;
 use crate::engine::Engine;
 use crate::engine::aside::AsideCommand;
 use crate::mapping::group::{AtomicGroup, WriteScope};
@@ -26,7 +27,7 @@ pub async fn track_rows(
     let Some((last, earlier)) = reads.split_last() else { return Ok(()) };
     // Cache the rows first. Storing them later would invalidate the very read that loaded them.
     let rows: Vec<_> = reads.iter().flat_map(|command| &command.keys).map(Into::into).collect();
-    engine.read(&rows, &[], &session.misses).await;
+    engine.read(&rows, &[], Lease::Used, &session.misses).await;
     // All in one write, so that no invalidation comes between them and overtakes the reply.
     if let Some(dedicated) = relay.redis.dedicated_mut() {
         for command in earlier {

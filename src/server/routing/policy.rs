@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::keys::KeyLookup;
+use crate::copies::local_reads::Lease;
 use crate::redis::acl::User;
 use crate::redis::commands::CommandInfo;
 use crate::redis::rules::Rules;
@@ -19,6 +20,8 @@ pub struct Policy {
     pub paused: bool,
     /// Whether Redis watches keys for the client, which must then read what Redis has.
     pub is_watching: bool,
+    /// A client with a watch must not read a value from before it.
+    pub lease: Lease,
 }
 
 impl Policy {

@@ -125,6 +125,16 @@ local function tell_local_caches(changed)
   call('PUBLISH', CHANNEL, 'K' .. table.concat(changed, '\0'))
 end
 
+-- Proxies of the first release do not listen here. They would take a request for a new epoch.
+local NEWER_CHANNEL = CHANNEL .. ':format-2'
+
+-- Call after the drops that the other proxies are to acknowledge. An empty request asks nobody.
+local function ask_for_acks(request)
+  if request ~= '' then
+    call('PUBLISH', NEWER_CHANNEL, request)
+  end
+end
+
 -- Returns how many copies it deleted.
 local function apply()
   local deleted = 0

@@ -14,6 +14,7 @@ local epoch = argument('epoch')
 local notes_field = argument('notes_field')
 local has_notes = argument('has_notes') == '1'
 local waited = tonumber(argument('waited_ms'))
+local ack_request = argument('ack_request')
 -- For each key: whether its map is trusted, and whether a copy that is not must be dropped first.
 local map_trusted, hides = argument('map_trusted'), argument('hides')
 
@@ -227,6 +228,7 @@ local function check_after()
   if #changed > 0 then
     tell_local_caches(changed)
   end
+  ask_for_acks(ack_request)
   write_records(records)
   leave_notes({})
   return table.concat(verdicts)
