@@ -36,7 +36,7 @@ byte cached = EMPTY, holder = NOBODY;
 bool intent[WRITERS + 1];
 byte intent_count;
 byte epoch;
-bool vouched = true;
+bool listed = true;
 
 /* The proxy with a local cache. */
 byte remembered = EMPTY;
@@ -71,7 +71,7 @@ active [WRITERS] proctype Writer() {
   bool trusted;
 
   d_step {                                                      /* begin */
-    began_in = epoch; trusted = vouched;
+    began_in = epoch; trusted = listed;
     if
     :: RULE(INTENT) ->
        drop();
@@ -127,7 +127,7 @@ active [READERS] proctype Reader() {
     :: value == EMPTY ->
        if
        :: d_step {                                              /* acquire */
-            vouched;
+            listed;
             asked_in = epoch;
             if
             :: cached != EMPTY -> value = cached; current = true
@@ -199,14 +199,14 @@ end:
 #ifdef PURGE
   :: d_step {                                                   /* withdraw; a new slot skips ahead */
        epoch == 0;
-       vouched = false; epoch++; applied = logged;
+       listed = false; epoch++; applied = logged;
 #ifdef MEMORY
        notices_sent++
 #endif
      };
      shown >= applied;
      cached = EMPTY;                                            /* the purge leaves guards alone */
-     d_step { vouched = true; epoch++ }
+     d_step { listed = true; epoch++ }
 #endif
   od
 }

@@ -34,7 +34,7 @@ async fn start_with_a_deaf_holder(source: &str) -> (Pair, Hold) {
         assert_eq!(proxy.call("SET name:1 ada").await, "OK");
     }
     lease(&pair.a, NAME).await;
-    let notice = pair.a.redis.hold(Direction::ToClient, format!("K{NAME}"));
+    let notice = pair.a.redis.hold(Direction::ToClient, NAME);
     (pair, notice)
 }
 
@@ -149,7 +149,7 @@ async fn a_writer_with_an_old_view_finds_a_new_holder() {
     let look = pair.a.redis.hold_script("roster");
     look.reached().await;
     lease(&pair.b, NAME).await;
-    let _notice = pair.b.redis.hold(Direction::ToClient, format!("K{NAME}"));
+    let _notice = pair.b.redis.hold(Direction::ToClient, NAME);
     let update = pair.a.postgres.hold(Direction::ToServer, "newer");
     let mut writer = pair.a.send(&format!("SET {NAME} newer")).await;
     update.reached().await;
@@ -162,6 +162,8 @@ async fn a_writer_with_an_old_view_finds_a_new_holder() {
 #[tokio::test]
 async fn a_new_holder_waits_until_the_views_that_lack_it_have_expired() {
     let pair = start("proxy-only").await;
+    // This outlasts the wait that follows a new connection.
+    assert_eq!(pair.a.call("SET name:1 ada").await, "OK");
     let (mut client, started) = (pair.a.client().await, Instant::now());
     client.call(&format!("GET {NAME}")).await;
     pair.a.wait_for_info("read_lease", "held").await;

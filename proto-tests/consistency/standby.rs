@@ -113,8 +113,8 @@ async fn a_write_that_only_the_standby_shows_yet_is_not_read() {
 // Fails without: standby-per-reader
 #[tokio::test]
 async fn a_reader_that_needs_the_primary_does_not_take_the_others_there() {
-    /// With this many waves under way, the next one gathers all who come.
-    const WAVES_AT_ONCE: usize = 5;
+    /// With this many batches under way, the next one gathers all who come.
+    const BATCHES_AT_ONCE: usize = 5;
     let stack = Stack::start(&format!("{USERS} INSERT INTO users VALUES ({ID}, 'old')")).await;
     let standby = stack.postgres.standby().await;
     let to_standby = Relay::to(standby.address()).await;
@@ -128,12 +128,12 @@ async fn a_reader_that_needs_the_primary_does_not_take_the_others_there() {
     update.reached().await;
     assert_eq!(proxy.call(&format!("GET {NAME}")).await, "old");
 
-    let waves = proxy.redis.count(Direction::ToServer, "\r\nacquire\r\n");
+    let batches = proxy.redis.count(Direction::ToServer, "\r\nacquire\r\n");
     let first_wave = proxy.redis.hold_script("acquire");
     let mut readers = Vec::new();
-    for wave in 1..=WAVES_AT_ONCE {
+    for batch in 1..=BATCHES_AT_ONCE {
         readers.push(proxy.send(&format!("GET {NAME}")).await);
-        eventually("the next wave", async || waves.get() == wave).await;
+        eventually("the next batch", async || batches.get() == batch).await;
     }
     let mut of_busy_key = proxy.send(&format!("GET {NAME}")).await;
     let mut of_quiet_key = proxy.send("GET name:1").await;
@@ -143,6 +143,6 @@ async fn a_reader_that_needs_the_primary_does_not_take_the_others_there() {
     first_wave.release();
     assert_eq!(of_busy_key.read().await, "old");
     assert_eq!(of_quiet_key.read().await, "ada");
-    assert_eq!(waves.get(), WAVES_AT_ONCE + 1, "the two readers were not in one wave");
+    assert_eq!(batches.get(), BATCHES_AT_ONCE + 1, "the two readers were not in one batch");
     assert_eq!((loads.get(), busy_key_loads.get()), (1, 0));
 }

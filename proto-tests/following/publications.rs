@@ -57,7 +57,7 @@ async fn a_table_published_during_a_write_to_it_is_followed_by_a_new_sender() {
     assert_ne!(stack.sql.value(SENDER).await, first_sender);
     assert_eq!(copy_of(&stack, "name:1").await.as_deref(), Some("ada"));
 
-    // The record names the new slot, so an heir can copy it.
+    // The record names the new slot, so a successor can copy it.
     let heir = stack.proxy(&format!("{USER_MAPS}{}", counts_map())).start().await;
     proxy.terminate().await;
     assert_follows(&stack, &heir, 1).await;

@@ -120,7 +120,7 @@ async fn an_entry_that_cannot_be_read_fails_only_the_readers_of_its_key() {
         assert_eq!(client.call("PING").await, "PONG");
         clients.push(client);
     }
-    // The reads all wait for the proxy, so that it takes them as one wave.
+    // The reads all wait for the proxy, so that it takes them as one batch.
     proxy.freeze();
     for (nth, client) in clients.iter_mut().enumerate() {
         client.send(&format!("GET visits:{}", if nth % 2 == 0 { 1 } else { 100 + nth })).await;

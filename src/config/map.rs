@@ -184,7 +184,7 @@ pub(super) fn read_all(
     key_prefix: &str,
     plain_keys: &PlainKeys,
 ) -> Result<Vec<MapConfig>, ConfigError> {
-    // Or a row could name one of the proxy's own keys, and a change to it would evict that.
+    // Otherwise a row could name one of the proxy's own keys, and a change to it would evict that.
     let plain_keys = plain_keys.with_all_under(key_prefix);
     let mut maps: Vec<MapConfig> = Vec::new();
     for section in root.sections("map", SETTINGS)? {

@@ -1,5 +1,6 @@
 //! The configuration file and its environment overrides, checked as far as needs no server.
 
+mod address;
 mod error;
 mod keys;
 mod live;
@@ -14,6 +15,7 @@ mod tests;
 mod url;
 mod values;
 
+pub use address::Address;
 pub use error::ConfigError;
 pub use keys::{PlainKeys, Segment, parse_pattern};
 pub use live::LiveConfig;

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use super::address::Address;
 use super::url::Url;
-use crate::net::Address;
 
 #[derive(Clone, PartialEq, Eq)]
 pub struct RedisUrl {

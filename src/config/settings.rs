@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tracing::Level;
 
+use super::address::Address;
 use super::error::ConfigError;
 use super::keys::PlainKeys;
 use super::map::{self, MapConfig, Mode};
@@ -18,7 +19,6 @@ use super::sections::{
 use super::values::{
     self, boolean, buffer_size, count_up_to, duration, duration_from, host_and_port, one_of,
 };
-use crate::net::Address;
 
 type Result<T> = std::result::Result<T, ConfigError>;
 

@@ -1,7 +1,7 @@
 use std::path::Path;
 
+use super::address::Address;
 use super::*;
-use crate::net::Address;
 
 const URLS: &str = "[redis]\nurl = 'redis://cache'\n[postgres]\nurl = 'postgres://app@db/shop'\n";
 

@@ -114,7 +114,8 @@ impl Evictor {
         let shards = links.shards.clone();
         let output = Box::pin(self.drop_while_resharding(operation, shards, result)).await?;
         if D::NEEDS_ACKS {
-            self.trust.wait_for_all_readers().await;
+            let links = self.trust.links()?;
+            links.shards_around(names()).wait_for_readers().await;
         }
         Ok(output)
     }

@@ -7,7 +7,7 @@ use crate::mapping::map::Key;
 use crate::mapping::ops::Value;
 use crate::redis::RedisError;
 use crate::resp::Frame;
-use crate::store::encoding::{Copy, Shape, decode_copy, push_copies, push_shapes};
+use crate::store::encoding::{Copy, CopyShape, decode_copy, push_copies, push_shapes};
 use crate::store::shards::Shard;
 use crate::store::{new_token, split_into_calls};
 use crate::trust::epoch::Epoch;
@@ -53,7 +53,7 @@ async fn acquire_on(
     let mut call = shard.call(&ACQUIRE);
     call.keys(keys.iter().map(|key| &key.name));
     call.argument("epoch", &epoch.id).argument("token", &granted);
-    push_shapes(&mut call, keys.iter().map(|key| Shape::of(&key.map)));
+    push_shapes(&mut call, keys.iter().map(|key| CopyShape::of(&key.map)));
     let answers = decode(&shard.run(&call).await?, &keys, granted.as_bytes());
     answers.ok_or_else(|| RedisError::unavailable("the epoch has ended"))
 }

@@ -7,7 +7,7 @@ use crate::store::shards::Shard;
 pub async fn database_swapped(backends: &Backends) {
     if let Ok(links) = backends.trust.links() {
         let Shard { link, names, .. } = links.home();
-        let _ = link.call(&["HDEL", &names.trust, "epoch", "step"]).await;
+        let _ = link.call(&["HDEL", &names.trust, "epoch", "step", "holders"]).await;
     }
     database_replaced(backends).await;
 }
@@ -18,7 +18,7 @@ pub async fn database_replaced(backends: &Backends) {
         let flushed = backends.trust.epoch_id();
         let _ = links.shards.announce_new_epoch().await;
         let _ = backends.ownership.announce_held(&links.shards).await;
-        links.wait_for_all_readers().await;
+        links.all_shards().wait_for_readers().await;
         if let Some(flushed) = flushed {
             let patience = backends.config.get().changes.max_staleness;
             let _ = tokio::time::timeout(patience, aside_maps_trusted(backends, &flushed)).await;

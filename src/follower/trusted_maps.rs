@@ -26,7 +26,7 @@ pub struct TrustedMaps {
 }
 
 impl TrustedMaps {
-    /// `inherited` is what a predecessor trusted.
+    /// `inherited` is the maps that a predecessor listed.
     pub fn new(
         follows_wal: bool,
         inherited: HashSet<u64>,
@@ -135,7 +135,11 @@ impl TrustedMaps {
         leadership.edit(Some(Notice::NewEpoch), &fields.collect::<Vec<_>>()).await?;
         self.trusted.extend(scan.maps.iter().map(|map| map.fingerprint));
         counter!("throughline_purges_total").increment(1);
-        tracing::info!(maps = scan.maps.len(), keys = deleted, "purged");
+        tracing::info!(
+            maps = scan.maps.len(),
+            keys = deleted,
+            "purged the copies of maps whose changes may have gone unseen"
+        );
         Ok(())
     }
 }

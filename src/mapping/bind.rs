@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 
 use super::fit::{self, value_columns};
 use super::key_type::KeyType;
-use super::map::{Field, Form, Layout, Lookup, Map, Relation};
+use super::map::{BoundShape, Field, Form, Lookup, Map, Relation};
 use super::pattern::Pattern;
 use super::routing::key_rules;
 use super::schema::{Dependent, Route, Schema};
@@ -187,14 +187,14 @@ impl Binder<'_> {
 
         let value = |column: &str| field(&relation, column, value_form(config));
         let layout = match &config.shape {
-            Shape::String(column) => Layout::String(value(column)),
-            Shape::Hash(members) => Layout::Hash(
+            Shape::String(column) => BoundShape::String(value(column)),
+            Shape::Hash(members) => BoundShape::Hash(
                 members.iter().map(|m| (m.name.clone().into(), value(&m.column))).collect(),
             ),
-            Shape::Json(members) => {
-                Layout::Json(members.iter().map(|m| (m.name.clone(), value(&m.column))).collect())
-            }
-            Shape::Opaque => Layout::Opaque,
+            Shape::Json(members) => BoundShape::Json(
+                members.iter().map(|m| (m.name.clone(), value(&m.column))).collect(),
+            ),
+            Shape::Opaque => BoundShape::Opaque,
         };
         let expires_at = config.expires_at_column.as_ref();
         let map = Arc::new(Map {

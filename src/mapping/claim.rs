@@ -7,7 +7,7 @@ use arc_swap::ArcSwapOption;
 use serde::{Deserialize, Serialize};
 
 use super::hiding::covers;
-use super::map::{Layout, Lookup, Map, Relation};
+use super::map::{BoundShape, Lookup, Map, Relation};
 use super::pattern::Pattern;
 use super::prefixes::Prefixes;
 use super::schema::{Route, Schema};
@@ -74,7 +74,7 @@ impl Claim {
             pattern: self.pattern.clone(),
             lookup: Arc::new(lookup),
             placeholder_of: Vec::new(),
-            layout: Layout::Opaque,
+            layout: BoundShape::Opaque,
             expires_at: None,
             fingerprint: STAND_IN_FINGERPRINT,
             stats: Stats::of(&self.key),

@@ -52,7 +52,7 @@ pub struct Lookup {
 
 /// Where a value comes from, as indexes into the relation's fields.
 #[derive(Debug)]
-pub enum Layout {
+pub enum BoundShape {
     String(usize),
     Hash(Vec<(Bytes, usize)>),
     Json(Vec<(String, usize)>),
@@ -66,7 +66,7 @@ pub struct Map {
     pub lookup: Arc<Lookup>,
     /// For each of the lookup's key columns, which placeholder holds it.
     pub placeholder_of: Vec<usize>,
-    pub layout: Layout,
+    pub layout: BoundShape,
     pub expires_at: Option<usize>,
     /// Equal on two proxies exactly when they would cache the same bytes under the same rules.
     pub fingerprint: u64,
@@ -103,7 +103,7 @@ impl Relation {
 
 impl Map {
     pub fn is_hash(&self) -> bool {
-        matches!(self.layout, Layout::Hash(_))
+        matches!(self.layout, BoundShape::Hash(_))
     }
 
     pub fn writes_rows(&self) -> bool {
@@ -126,10 +126,10 @@ impl Map {
     /// The fields that hold its value.
     pub fn value_fields(&self) -> Vec<usize> {
         match &self.layout {
-            Layout::String(field) => vec![*field],
-            Layout::Hash(members) => members.iter().map(|member| member.1).collect(),
-            Layout::Json(members) => members.iter().map(|member| member.1).collect(),
-            Layout::Opaque => Vec::new(),
+            BoundShape::String(field) => vec![*field],
+            BoundShape::Hash(members) => members.iter().map(|member| member.1).collect(),
+            BoundShape::Json(members) => members.iter().map(|member| member.1).collect(),
+            BoundShape::Opaque => Vec::new(),
         }
     }
 

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use indexmap::IndexMap;
 use serde_json::value::RawValue;
 
-use super::map::{Form, Layout, Map, Relation, Row};
+use super::map::{BoundShape, Form, Map, Relation, Row};
 use super::ops::{Edit, Expiry, Kind, Op, Value};
 use crate::resp::{Args, parse_integer};
 
@@ -50,14 +50,14 @@ impl Map {
             return None;
         }
         match &self.layout {
-            Layout::String(field) => row[*field].clone().map(Value::String),
-            Layout::Hash(members) => {
+            BoundShape::String(field) => row[*field].clone().map(Value::String),
+            BoundShape::Hash(members) => {
                 let present =
                     |(name, field): &(Bytes, usize)| Some((name.clone(), row[*field].clone()?));
                 let fields: Vec<_> = members.iter().filter_map(present).collect();
                 (!fields.is_empty()).then_some(Value::Hash(fields))
             }
-            Layout::Json(members) => {
+            BoundShape::Json(members) => {
                 let mut object = Vec::new();
                 for (name, field) in members {
                     object.push(if object.is_empty() { b'{' } else { b',' });
@@ -68,7 +68,7 @@ impl Map {
                 object.push(b'}');
                 Some(Value::String(object.into()))
             }
-            Layout::Opaque => None,
+            BoundShape::Opaque => None,
         }
     }
 
@@ -135,7 +135,7 @@ impl Map {
         let length = |cell: &Option<Bytes>| cell.as_ref().map_or(0, Bytes::len);
         let size = match (edit, &self.layout) {
             (Edit::Set(value, _), _) => value.len(),
-            (Edit::Fields(edits), Layout::Hash(members)) => {
+            (Edit::Fields(edits), BoundShape::Hash(members)) => {
                 let size_of = |(name, field): &(Bytes, usize)| {
                     let edited = edits.iter().find(|edit| edit.0 == name).map(|edit| &edit.1);
                     edited.or(row.map(|row| &row[*field])).map_or(0, length)
@@ -198,8 +198,8 @@ impl Map {
 
     fn cells_of_string(&self, value: &Bytes) -> Result<Assignments, String> {
         match &self.layout {
-            Layout::String(field) => Ok(vec![self.cell(*field, Some(value))?]),
-            Layout::Json(members) => {
+            BoundShape::String(field) => Ok(vec![self.cell(*field, Some(value))?]),
+            BoundShape::Json(members) => {
                 let mut object: IndexMap<String, &RawValue> = serde_json::from_slice(value)
                     .map_err(|e| {
                         format!("ERR map '{}' takes a JSON object: {e}", self.config.key)
@@ -219,7 +219,7 @@ impl Map {
     }
 
     fn cells_of_fields(&self, fields: &[(Bytes, Option<Bytes>)]) -> Result<Assignments, String> {
-        let Layout::Hash(members) = &self.layout else {
+        let BoundShape::Hash(members) = &self.layout else {
             return Err(self.wrong_shape("strings"));
         };
         let cell = |(name, value): &(Bytes, Option<Bytes>)| {

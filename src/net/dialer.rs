@@ -8,10 +8,9 @@ use rustls::pki_types::ServerName;
 use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::TlsConnector;
 
-use super::address::Address;
 use super::stream::Stream;
 use super::tls::{self, Verify};
-use crate::config::{ConfigError, RedisConfig};
+use crate::config::{Address, ConfigError, RedisConfig};
 
 /// Opens connections to Redis servers and Sentinels.
 #[derive(Clone)]

@@ -12,10 +12,9 @@ use rustls::ServerConfig;
 use tokio::net::{TcpListener, TcpSocket, UnixListener, UnixStream};
 use tokio_rustls::TlsAcceptor;
 
-use super::address::Address;
 use super::stream::Stream;
 use super::tls;
-use crate::config::{ConfigError, ListenerTls};
+use crate::config::{Address, ConfigError, ListenerTls};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 

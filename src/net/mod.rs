@@ -1,12 +1,10 @@
 //! Sockets: TCP or Unix, plain or TLS, behind one stream type.
 
-mod address;
 mod dialer;
 mod listener;
 mod stream;
 pub mod tls;
 
-pub use address::Address;
 pub use dialer::Dialer;
 pub use listener::{Accepted, Listener};
 pub use stream::Stream;

@@ -70,7 +70,7 @@ pub struct Function {
 }
 
 pub enum Dependence {
-    /// And the session's settings.
+    /// The result depends only on the arguments and the session's settings.
     Arguments,
     Clock,
     Table(String),

@@ -10,7 +10,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::error::RedisError;
 use super::login::Login;
-use crate::net::{Address, Dialer, Stream};
+use crate::config::Address;
+use crate::net::{Dialer, Stream};
 use crate::resp::{self, Frame, Protocol, ReplyScanner};
 
 pub struct Connection {

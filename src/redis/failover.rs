@@ -14,7 +14,7 @@ use super::connection::{Connection, Connector, exchange};
 use super::error::RedisError;
 use super::link::{Link, NO_TIMEOUT};
 use super::login::Login;
-use crate::net::Address;
+use crate::config::Address;
 use crate::resp::{self, Frame};
 
 const MAX_EARLIER_GENERATIONS: usize = 1024;

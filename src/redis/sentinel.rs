@@ -9,7 +9,7 @@ use super::connection::{Connection, Connector};
 use super::error::RedisError;
 use super::link::Link;
 use super::login::Login;
-use crate::net::Address;
+use crate::config::Address;
 
 pub struct Sentinels {
     addresses: Vec<Address>,

@@ -93,7 +93,7 @@ impl Transactions {
 }
 
 impl<'a> Transaction<'a> {
-    /// A round that starts with BEGIN and these SET LOCAL commands.
+    /// A round trip that starts with BEGIN and these SET LOCAL commands.
     pub fn begin(&mut self, settings: &str) -> RoundTrip {
         let mut round_trip = RoundTrip::default();
         round_trip.push(self.source.database.begin("ISOLATION LEVEL READ COMMITTED", settings));

@@ -42,7 +42,7 @@ pub async fn reload(shared: &Shared, listener: &Listener, config: Config) -> any
     backends.endpoint.set_dialer(dialer);
     if maps_differ {
         backends.config.replace_maps(&candidate);
-        // Should this fail, the cache binds the new maps as soon as Postgres answers.
+        // Should this fail, `LiveSchema` binds the new maps as soon as Postgres answers.
         let _ = backends.schema.rebind().await;
     }
     if (Config { tls: config.tls.clone(), ..candidate }) != config {

@@ -10,7 +10,7 @@ use crate::redis::rules::RulesWatch;
 use crate::redis::{Login, RedisError, SharedConnections};
 
 pub struct Shared {
-    /// As at start. The cache has the current maps.
+    /// As at start. The engine has the current maps.
     pub config: Config,
     pub engine: Engine,
     pub follower: Follower,

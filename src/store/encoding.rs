@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use crate::mapping::map::{Key, Layout, Map};
+use crate::mapping::map::{BoundShape, Key, Map};
 use crate::mapping::ops::Value;
 use crate::redis::Call;
 use crate::resp::Frame;
@@ -10,7 +10,7 @@ use crate::resp::Frame;
 /// What kind of copy a key has. `SHAPE` in lua/prelude.lua has the same letters.
 #[derive(Clone, Copy)]
 #[repr(u8)]
-pub enum Shape {
+pub enum CopyShape {
     String = b's',
     Hash = b'h',
     /// The row is known not to exist.
@@ -19,7 +19,7 @@ pub enum Shape {
     NoCopy = b'x',
 }
 
-impl Shape {
+impl CopyShape {
     /// The shape of the map's rows.
     pub fn of(map: &Map) -> Self {
         if map.is_hash() { Self::Hash } else { Self::String }
@@ -36,7 +36,7 @@ impl Shape {
 }
 
 /// Appends the argument `shapes`, which has a letter for each key.
-pub fn push_shapes(call: &mut Call, shapes: impl Iterator<Item = Shape>) {
+pub fn push_shapes(call: &mut Call, shapes: impl Iterator<Item = CopyShape>) {
     call.argument("shapes", shapes.map(|shape| shape as u8).collect::<Vec<_>>());
 }
 
@@ -48,7 +48,7 @@ pub struct Copy<'a> {
 
 /// Appends the keys, their shapes and their copies, which Lua reads with `next_copy`.
 pub fn push_copies(call: &mut Call, copies: Vec<(&Key, Option<Copy>)>) {
-    push_shapes(call, copies.iter().map(|(_, copy)| Shape::of_copy(copy.as_ref())));
+    push_shapes(call, copies.iter().map(|(_, copy)| CopyShape::of_copy(copy.as_ref())));
     for (key, copy) in copies {
         call.key(&key.name);
         let Some(Copy { value, deadline_ms }) = copy else { continue };
@@ -73,7 +73,7 @@ pub fn push_copies(call: &mut Call, copies: Vec<(&Key, Option<Copy>)>) {
 pub fn decode_copy(key: &Key, copy: &Frame) -> Option<Value> {
     match (copy, &key.map.layout) {
         (Frame::String(string), _) => Some(Value::String(Bytes::copy_from_slice(string))),
-        (Frame::Array(items), Layout::Hash(members)) => {
+        (Frame::Array(items), BoundShape::Hash(members)) => {
             // Redis keeps the order only of small hashes, and a hit must answer as a miss does.
             let mut pairs = items.chunks_exact(2).cycle();
             let field = |(name, _): &(Bytes, usize)| {

@@ -14,7 +14,7 @@ scripts! {
 pub struct KeyCount {
     pub own: i64,
     pub others: i64,
-    /// One of the others.
+    /// A random key that is not the proxy's.
     pub random: Option<Bytes>,
 }
 

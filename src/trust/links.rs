@@ -40,9 +40,10 @@ impl ShardLinks {
         let shards = Shards::open(endpoint, names, endpoint.timeout, previous.map(|p| &p.shards));
         let (shards, mut opening) = (shards.await?, Vec::new());
         for shard in &shards.all {
-            let known = previous.zip(shard.node.as_ref());
-            let known =
-                known.and_then(|(old, node)| Some(&old.listeners[old.shards.position(node)?]));
+            let known = previous.zip(shard.node.as_ref()).and_then(|(old, node)| {
+                let place = old.shards.position(node)?;
+                Arc::ptr_eq(&old.shards.all[place].link, &shard.link).then(|| &old.listeners[place])
+            });
             let on_notice = on_notice.clone();
             opening.push(async move {
                 match known.filter(|known| !known.subscriber.is_closed()) {
@@ -86,18 +87,15 @@ impl ShardLinks {
     }
 
     #[inline]
-    fn all_shards(&self) -> KeyShards<'_> {
+    pub fn all_shards(&self) -> KeyShards<'_> {
         KeyShards { links: self, places: (0..self.listeners.len()).collect() }
     }
 
-    /// Returns once no proxy can answer with anything that was dropped before the call.
-    pub async fn wait_for_all_readers(&self) {
-        let (others, shards) =
-            (AckRequest::afterwards(self.leases.iter().cloned()), self.all_shards());
-        if !tokio::join!(others.wait(), shards.pass_barriers()).1 {
-            // The connection is lost, and the watcher may not have ended the epoch yet.
-            self.leases.iter().for_each(|leases| leases.give_up_own_lease());
-        }
+    /// The keys' shards, and every other that can be reached.
+    pub fn shards_around<'k>(&self, keys: impl Iterator<Item = &'k [u8]>) -> KeyShards<'_> {
+        let (own, mut all) = (self.shards_of(keys), self.all_shards());
+        all.places.retain(|at| own.places.contains(at) || !self.shards.all[*at].link.is_closed());
+        all
     }
 
     /// For how long a proxy of the first release may go on answering with a key that was dropped.
@@ -141,6 +139,16 @@ impl KeyShards<'_> {
     /// For a script that is about to drop the keys.
     pub fn ask_for_acks(&self) -> AckRequest {
         AckRequest::new(self.places.iter().map(|&place| self.links.leases[place].clone()))
+    }
+
+    /// Returns once no proxy can answer with anything that was dropped there before the call.
+    pub async fn wait_for_readers(&self) {
+        let leases = || self.places.iter().map(|&place| &self.links.leases[place]);
+        let others = AckRequest::afterwards(leases().cloned());
+        if !tokio::join!(others.wait(), self.pass_barriers()).1 {
+            // A connection is lost, and the watcher may not have ended the epoch yet.
+            leases().for_each(|leases| leases.give_up_own_lease());
+        }
     }
 
     /// False if a connection is lost.

@@ -1,6 +1,6 @@
-//! The connection on which one shard announces changes, and on which acks travel.
+//! The connection on which one shard announces changes, and on which acks and requests for them arrive.
 
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::barrier::Barrier;
@@ -41,20 +41,20 @@ impl Listener {
 
 async fn subscribe(
     endpoint: &Endpoint,
-    Shard { names, node, .. }: &Shard,
+    Shard { names, node, link, .. }: &Shard,
     acks: Arc<Acks>,
     on_notice: impl Fn(Notice) + Send + 'static,
 ) -> Result<Arc<Link>, RedisError> {
     let ack_channel = AckChannel::new(names);
     let subscribe =
         resp::command(&["SUBSCRIBE", &names.channel, &format_2_channel(names), &ack_channel.own()]);
-    let own_link = Arc::new(OnceLock::<Weak<Link>>::new());
-    let answer_on = own_link.clone();
+    let (link, pause) = (Arc::downgrade(link), endpoint.pause.clone());
     let on_push = move |push: Frame| {
         let [kind, _, Frame::String(message)] = push.items() else { return };
         match message.split_first().filter(|_| kind.text() == Some("message")) {
             Some((b'R', request)) => {
-                let link = answer_on.get().and_then(Weak::upgrade);
+                // A paused Redis holds a PUBLISH, and all that follows it on its connection.
+                let link = link.upgrade().filter(|_| !pause.is_on());
                 if let Some((link, ack)) = link.zip(ack_channel.answer(request)) {
                     drop(link.send([&ack[..]]));
                 }
@@ -67,7 +67,6 @@ async fn subscribe(
     let login = Login { protocol: Protocol::Resp3, ..endpoint.own_login.clone() };
     let connection = endpoint.connect_to(node.as_deref(), &login).await?;
     let subscriber = Arc::new(Link::spawn(connection, endpoint.timeout, Some(Box::new(on_push))));
-    own_link.get_or_init(|| Arc::downgrade(&subscriber));
     // SUBSCRIBE is answered by pushes, so the one reply here is the PING's, or a refusal.
     subscriber.exchange(&[subscribe, resp::command(&["PING", &names.prefix])].concat()).await?;
     Ok(subscriber)

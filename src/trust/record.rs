@@ -109,7 +109,7 @@ pub fn map_field(fingerprint: u64) -> String {
     format!("{MAP_FIELD}{fingerprint:016x}")
 }
 
-/// The maps that a record's fields and values trust.
+/// The maps that a record lists as trusted.
 pub fn fingerprints(fields: &Frame) -> HashSet<u64> {
     let names = fields.items().iter().step_by(2).filter_map(Frame::text);
     names.filter_map(|name| u64::from_str_radix(name.strip_prefix(MAP_FIELD)?, 16).ok()).collect()

@@ -80,7 +80,7 @@ impl Trust {
     /// Returns once no proxy can answer with anything that was dropped before the call.
     pub async fn wait_for_all_readers(&self) {
         match self.links.load_full() {
-            Some(links) => links.wait_for_all_readers().await,
+            Some(links) => links.all_shards().wait_for_readers().await,
             None => tokio::time::sleep(self.longest_lease).await,
         }
     }
@@ -206,7 +206,7 @@ impl Trust {
                 let cause = follow_error.as_deref().unwrap_or(
                     "it is starting or purging, or its maps differ from this proxy's, as during a deploy",
                 );
-                ("not_followed", format!("the follower does not vouch for '{}': {cause}", map.config.key))
+                ("not_followed", format!("the follower does not list '{}' as trusted: {cause}", map.config.key))
             }
             Ok(_) => (
                 "follower_behind",

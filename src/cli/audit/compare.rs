@@ -126,10 +126,9 @@ impl Auditor {
     pub async fn evict(&self, keys: impl Iterator<Item = &Key>) -> anyhow::Result<()> {
         for key in keys {
             let shard = self.shards.of(&key.name);
-            shard
-                .run(shard.call(&EVICT).key(&key.name).argument("life_ms", 0_u64))
-                .await
-                .context("Redis")?;
+            let mut call = shard.call(&EVICT);
+            call.argument("ack_request", "").key(&key.name).argument("life_ms", 0_u64);
+            shard.run(&call).await.context("Redis")?;
         }
         Ok(())
     }

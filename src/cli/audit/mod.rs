@@ -168,7 +168,7 @@ impl Walk<'_> {
         };
         let sampled = names.filter(|_| fastrand::f64() < self.args.sample);
         let keys: Vec<_> = sampled.filter_map(audited).collect();
-        // Or a walk among few mapped keys would scan Redis as fast as it answers.
+        // Without this, a walk among few mapped keys would scan Redis as fast as it answers.
         self.pace(PAGE_COST.saturating_sub(keys.len())).await;
         for batch in keys.chunks(MAX_BATCH.min(self.args.rate as usize)) {
             self.pace(batch.len()).await;

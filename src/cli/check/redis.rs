@@ -4,6 +4,7 @@ use super::report::Report;
 use crate::backends::Backends;
 use crate::redis::rules::RulesWatch;
 use crate::redis::{Link, RedisError};
+use crate::trust::leases::AckChannel;
 use crate::trust::links::ShardLinks;
 use crate::trust::ownership;
 use crate::trust::record::Record;
@@ -100,9 +101,11 @@ fn check_server(info: &str, report: &mut Report) -> bool {
 async fn denied_writes(backends: &Backends, link: &Link) -> Result<Vec<String>, RedisError> {
     let (names, config) = (&backends.names, backends.config.get().clone());
     let user = config.redis.url.username.as_deref().unwrap_or("default");
+    let ack_channel = AckChannel::new(names).own();
     let mut commands = vec![
         vec!["HSET", &names.guards, "field", "value"],
         vec!["PUBLISH", &names.channel, "message"],
+        vec!["PUBLISH", &ack_channel, "message"],
     ];
     for map in &config.maps {
         commands.extend([vec!["SET", &map.key, "value"], vec!["UNLINK", &map.key]]);

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use std::slice;
 
 use bytes::Bytes;
+use futures_util::future::join_all;
 
 use super::checks::{CANNOT_WAIT, Checks, Unchecked, Verdict, parse_verdicts};
 use super::command::AsideCommand;
@@ -130,19 +131,27 @@ impl Runner<'_> {
         link: &Link,
         groups: &[&[AsideCommand<'_>]],
     ) -> Result<Vec<Bytes>, Failure> {
-        let ledger = self.ledgers.open(groups.iter().flat_map(|group| routes(group)))?;
+        let ledger = &self.ledgers.open(groups.iter().flat_map(|group| routes(group)))?;
         let mut under_way = Vec::new();
         for (nth, &commands) in groups.iter().enumerate() {
-            let transaction = Transaction::new(&ledger, self.misses, commands, &self.session);
+            let transaction = Transaction::new(ledger, self.misses, commands, &self.session);
             let sent = transaction.encode(nth == 0, CANNOT_WAIT);
             let replies = link.send(sent.commands.iter().map(|command| &**command));
-            under_way.push((commands, transaction, sent, replies));
+            under_way.push((transaction, sent, replies));
         }
+        // Side by side, so that a silent proxy is waited for once. The inner error is Redis's refusal.
+        let finishing = under_way.into_iter().map(|(transaction, sent, replies)| async move {
+            let reply = replies.await.map(decisive_reply).map_err(Failure::unanswered)?;
+            match transaction.decode(&sent, &reply) {
+                Some(outcome) => self.finish(ledger, transaction, outcome).await.map(Ok),
+                None => Ok(Err(reply)),
+            }
+        });
+        let finished = join_all(finishing.collect::<Vec<_>>()).await;
         let (mut replies, mut refused, mut first_refusal) = (Vec::new(), Vec::new(), None);
-        for (commands, transaction, sent, reply) in under_way {
-            let reply = reply.await.map(decisive_reply).map_err(Failure::unanswered);
-            let ran = match reply.map(|reply| transaction.decode(&sent, &reply).ok_or(reply)) {
-                Ok(Ok(outcome)) => self.finish(&ledger, transaction, outcome).await,
+        for (commands, finished) in groups.iter().zip(finished) {
+            let ran = match finished {
+                Ok(Ok(replies)) => Ok(replies),
                 Ok(Err(reply)) => {
                     refused.extend(vec![reply.clone(); commands.len()]);
                     first_refusal.get_or_insert(reply);

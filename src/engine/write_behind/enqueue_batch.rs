@@ -29,7 +29,7 @@ use crate::mapping::ops::Value;
 use crate::redis::RedisError;
 use crate::resp::{Frame, Protocol};
 use crate::sabotage;
-use crate::store::encoding::{Shape, decode_copy};
+use crate::store::encoding::{CopyShape, decode_copy};
 use crate::store::{MAX_KEYS, new_token};
 use crate::trust::Trust;
 use crate::trust::links::ShardLinks;
@@ -195,8 +195,8 @@ impl EnqueueBatch {
     ) -> Result<QueuedRows<'a>, Failure> {
         let epoch = self.trust.epoch(Instant::now()).filter(|e| Arc::ptr_eq(&e.links, links));
         let shape = |Key { map, .. }: &Key| match &epoch {
-            Some(epoch) if epoch.trusts(map) && map.expires_at.is_none() => Shape::of(map),
-            _ => Shape::NoCopy,
+            Some(epoch) if epoch.trusts(map) && map.expires_at.is_none() => CopyShape::of(map),
+            _ => CopyShape::NoCopy,
         };
         let shapes: Vec<_> = keys.iter().copied().map(shape).collect();
         let epoch_id = epoch.as_ref().map_or("", |epoch| &epoch.id);

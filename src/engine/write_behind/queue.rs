@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use crate::redis::{Call, Link, RedisError, Script};
 use crate::resp::{Args, Command, Frame};
-use crate::store::encoding::{Shape, push_shapes};
+use crate::store::encoding::{CopyShape, push_shapes};
 use crate::store::scripts::scripts;
 use crate::store::{Names, new_token};
 use crate::trust::links::ShardLinks;
@@ -59,7 +59,7 @@ pub async fn peek(
     links: &ShardLinks,
     names: impl ExactSizeIterator<Item = &Bytes>,
     epoch: &str,
-    shapes: &[Shape],
+    shapes: &[CopyShape],
     seen_clock: &str,
 ) -> Result<Peeked, RedisError> {
     let (count, mut call) = (names.len(), call(&links.home().names, &PEEK));

@@ -10,7 +10,7 @@ use super::format::{Format, QueueContext, STAMP};
 use crate::engine::outcome::{Outcome, Replies, Reply};
 use crate::failure::Failure;
 use crate::mapping::group::{AtomicGroup, MappedCommand};
-use crate::mapping::map::{Form, Key, Layout, Map, Row};
+use crate::mapping::map::{BoundShape, Form, Key, Map, Row};
 use crate::mapping::ops::{Blindness, Value};
 use crate::mapping::run::{KeyEffect, KeyRow, run_on_rows};
 use crate::mapping::shape::{Effect, RowChange};
@@ -176,7 +176,7 @@ impl<'a> QueuedRows<'a> {
 /// is all that its entry holds.
 pub fn needs_no_row(command: &MappedCommand) -> bool {
     let is_one_cell =
-        |map: &Map| matches!(map.layout, Layout::String(_)) && map.expires_at.is_none();
+        |map: &Map| matches!(map.layout, BoundShape::String(_)) && map.expires_at.is_none();
     command.blindness() == Blindness::SetsValue
         && command.keys.iter().all(|key| is_one_cell(&key.map))
 }

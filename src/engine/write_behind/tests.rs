@@ -11,7 +11,7 @@ use super::part::combined_write;
 use super::part_ids::PartIds;
 use crate::config::Config;
 use crate::mapping::key_type::KeyType;
-use crate::mapping::map::{Field, Form, Key, Layout, Lookup, Map, Relation, Row};
+use crate::mapping::map::{BoundShape, Field, Form, Key, Lookup, Map, Relation, Row};
 use crate::mapping::pattern::Pattern;
 use crate::mapping::shape::RowChange;
 use crate::mapping::stats::Stats;
@@ -43,7 +43,7 @@ fn key(value_column: &str) -> Key {
     let map = Map {
         lookup: Arc::new(Lookup { id: 0, relation, key_columns: vec![0], filter: None }),
         placeholder_of: vec![0],
-        layout: Layout::String(0),
+        layout: BoundShape::String(0),
         expires_at: None,
         fingerprint: 1,
         stats: Stats::of(&config.key),

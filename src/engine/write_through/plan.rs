@@ -41,7 +41,7 @@ pub fn plan<'a>(row_set: &mut RowSet, jobs: &'a [Job]) -> Vec<Vec<PlannedGroup<'
     jobs.iter().map(|job| job.current().map(&mut plan).collect()).collect()
 }
 
-/// The rows of one job that, if their rows are missing, must stay so until the commit. Otherwise a
+/// The rows of one job that, if missing, must stay so until the commit. Otherwise a
 /// command that finds one missing would take effect before the writes beside it or ahead of it.
 pub fn must_stay_absent(plan: &[PlannedGroup]) -> impl Iterator<Item = usize> {
     let first = plan.first().and_then(|planned| planned.indexes().next());

@@ -6,7 +6,7 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::node_links::NodeLinks;
-use crate::net::Address;
+use crate::config::Address;
 use crate::redis::connection::Connection;
 use crate::redis::error::RedisError;
 use crate::redis::link::{Link, PushHandler};

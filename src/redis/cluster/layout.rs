@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 use tokio_util::sync::CancellationToken;
 
 use super::report::{NodeReport, SLOTS};
-use crate::net::Address;
+use crate::config::Address;
 
 pub fn slot_of(key: &[u8]) -> usize {
     redis_protocol::redis_keyslot(key).into()

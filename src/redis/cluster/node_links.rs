@@ -1,4 +1,4 @@
-//! ShardLinks to the nodes under one login, opened as they are needed.
+//! Links to the nodes under one login, opened as they are needed.
 
 use std::future::pending;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::layout::{Layout, Node};
 use super::state::Cluster;
-use crate::net::Address;
+use crate::config::Address;
 use crate::redis::link::{NO_TIMEOUT, PushHandler};
 use crate::redis::{Connection, Link, Login, RedisError};
 use crate::resp::Frame;

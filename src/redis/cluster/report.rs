@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use crate::net::Address;
+use crate::config::Address;
 
 pub const SLOTS: usize = 16384;
 

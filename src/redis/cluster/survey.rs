@@ -10,7 +10,7 @@ use tokio::sync::{Mutex, watch};
 use super::layout::Layout;
 use super::report::NodeReport;
 use crate::batch::Work;
-use crate::net::Address;
+use crate::config::Address;
 use crate::redis::connection::Connector;
 use crate::redis::{Connection, Link, Login, RedisError};
 

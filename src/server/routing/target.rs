@@ -12,7 +12,7 @@ pub enum Target {
     Plain,
     /// It names `aside` keys and no row. Redis runs it between the proxy's checks.
     Aside,
-    /// It names rows, and the cache runs it.
+    /// It names rows, and the engine runs it.
     Mapped(Split),
 }
 

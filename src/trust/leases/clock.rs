@@ -1,5 +1,6 @@
 //! The clock of leases. Unlike `Instant`, it runs on while the machine is suspended.
 
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
@@ -14,6 +15,25 @@ const CLOCK: ClockId = ClockId::Monotonic;
 pub fn now() -> Duration {
     let time = clock_gettime(CLOCK);
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+/// A time by `now`, which any thread may read or set.
+#[derive(Default)]
+pub struct SharedTime(AtomicU64);
+
+impl SharedTime {
+    pub const fn new(time: Duration) -> Self {
+        Self(AtomicU64::new(time.as_micros() as u64))
+    }
+
+    #[inline]
+    pub fn get(&self) -> Duration {
+        Duration::from_micros(self.0.load(SeqCst))
+    }
+
+    pub fn set(&self, time: Duration) {
+        self.0.store(time.as_micros() as u64, SeqCst);
+    }
 }
 
 pub async fn sleep_until(time: Duration) {

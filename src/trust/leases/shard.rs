@@ -2,8 +2,8 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
@@ -11,7 +11,7 @@ use futures_util::future::join_all;
 use tokio::sync::Notify;
 
 use super::acks::{self, Acks, NAME, OpenRequest};
-use super::clock;
+use super::clock::{self, SharedTime};
 use super::roster::{self, Action, VIEW_LIFE, View};
 use crate::config::LocalCacheConfig;
 use crate::redis::{Pause, RedisError};
@@ -23,6 +23,10 @@ use crate::trust::barrier::Barrier;
 const ACK_PATIENCE: Duration = Duration::from_millis(3);
 /// Renewals go on for this many after the last use, so that an occasional reader has a lease too.
 const IDLE_RENEWALS: u32 = 300;
+/// A proxy of the first release asks for no acks, and writes as soon as it has reconnected.
+const OLDER_RETURNS_WITHIN: Duration = Duration::from_secs(30);
+
+static OLDER_MAY_RETURN_UNTIL: SharedTime = SharedTime::new(Duration::ZERO);
 
 pub struct ShardLeases {
     shard: Shard,
@@ -31,11 +35,11 @@ pub struct ShardLeases {
     length: Duration,
     /// The lease of a proxy of the first release, which sends no acks.
     older_length: Duration,
-    /// In microseconds by `clock::now`.
-    own_lease_end: AtomicU64,
+    own_lease_end: SharedTime,
     view: ArcSwapOption<View>,
-    /// A restored or promoted Redis may lack holders, and comes with a new connection.
-    incomplete_until: Duration,
+    /// Until then the roster may lack a holder. A restored or promoted Redis comes with a new
+    /// connection, and a Redis whose clock jumps ahead ends leases early.
+    unsure_until: SharedTime,
     reading: AtomicBool,
     writing: AtomicBool,
     in_use: Notify,
@@ -75,9 +79,9 @@ impl ShardLeases {
             acks,
             length: config.read_lease,
             older_length: config.older_read_lease,
-            own_lease_end: AtomicU64::new(0),
+            own_lease_end: SharedTime::default(),
             view: ArcSwapOption::empty(),
-            incomplete_until: connected + longest_lease(config),
+            unsure_until: SharedTime::new(connected + longest_lease(config)),
             reading: AtomicBool::new(false),
             // So that the roster is there before the first write.
             writing: AtomicBool::new(true),
@@ -97,7 +101,7 @@ impl ShardLeases {
 
     #[inline]
     pub fn last_lease(&self) -> LeaseEnd {
-        LeaseEnd(Duration::from_micros(self.own_lease_end.load(SeqCst)))
+        LeaseEnd(self.own_lease_end.get())
     }
 
     /// For how long a proxy of the first release may go on answering with a key that was dropped.
@@ -150,13 +154,15 @@ impl ShardLeases {
 
     async fn renew(&self) -> Result<(), RedisError> {
         let view = self.consult(Action::Renew, "").await?;
+        let earliest = self.unsure_until.get().max(OLDER_MAY_RETURN_UNTIL.get());
+        let is_granted = view.grants_lease && view.asked >= earliest;
         let mut end = Duration::ZERO;
         // A writer that sees no ack waits for the lease that the roster had then, and not for this
         // one. So its drop must have been applied before this one starts.
-        if view.grants_lease && (!sabotage::holds("lease-ping") || self.barrier.pass().await) {
+        if is_granted && (!sabotage::holds("lease-ping") || self.barrier.pass().await) {
             end = view.asked + clock::safe_part(self.length);
         }
-        self.own_lease_end.store(end.as_micros() as u64, SeqCst);
+        self.own_lease_end.set(end);
         if self.has_resigned.load(SeqCst) {
             self.give_up_own_lease();
         }
@@ -171,7 +177,7 @@ impl ShardLeases {
     }
 
     pub fn give_up_own_lease(&self) {
-        self.own_lease_end.store(0, SeqCst);
+        self.own_lease_end.set(Duration::ZERO);
     }
 
     async fn look(&self) -> Result<Arc<View>, RedisError> {
@@ -181,6 +187,12 @@ impl ShardLeases {
     async fn consult(&self, action: Action, ack_request: &str) -> Result<Arc<View>, RedisError> {
         let view = roster::consult(&self.shard, action, &NAME, self.length, ack_request).await?;
         let view = Arc::new(view);
+        if view.has_older_proxies && sabotage::holds("lease-older") {
+            OLDER_MAY_RETURN_UNTIL.set(view.answered + OLDER_RETURNS_WITHIN);
+        }
+        if self.view.load().as_ref().is_some_and(|last| view.has_jumped_since(last)) {
+            self.unsure_until.set(view.answered + self.length.max(VIEW_LIFE));
+        }
         self.view.store(Some(view.clone()));
         Ok(view)
     }
@@ -212,13 +224,20 @@ impl ShardLeases {
                 Some(request) => self.wait_for_acks(&view, request).await?,
                 None => view.incomplete_until,
             };
-            Ok::<_, RedisError>(incomplete_until.max(self.incomplete_until))
+            Ok::<_, RedisError>(incomplete_until.max(self.unsure_until.get()))
         };
-        let whole_lease = dropped_by + self.length.max(VIEW_LIFE);
-        match waited.await {
-            Ok(_) if !sabotage::holds("lease-lost-roster") => {}
-            Ok(incomplete_until) => clock::sleep_until(incomplete_until).await,
-            Err(_) => clock::sleep_until(whole_lease).await,
+        let acknowledged = async {
+            match waited.await {
+                Ok(_) if !sabotage::holds("lease-lost-roster") => {}
+                Ok(incomplete_until) => clock::sleep_until(incomplete_until).await,
+                Err(_) => std::future::pending().await,
+            }
+        };
+        // Whatever Redis does, every lease from before the drop is over by then.
+        tokio::select! {
+            biased;
+            () = acknowledged => {}
+            () = clock::sleep_until(dropped_by + self.length.max(VIEW_LIFE)) => {}
         }
         clock::sleep_until(dropped_by + self.older_lease()).await;
     }

@@ -1,7 +1,7 @@
 -- Keeps the roster of the proxies that hold read leases, which is one field of TRUST.
 --
--- Returns 1 if the caller may hold a lease; 1 if a proxy of the first release is connected; for how
--- many more ms the roster may lack a holder; and each other holder with the ms left of its lease.
+-- Returns the time; 1 if the caller may hold a lease; 1 if a proxy of the first release is connected;
+-- for how many more ms the roster may lack a holder; and each other holder with the ms left of its lease.
 
 -- 'look', 'renew' or 'resign'.
 local action = argument('action')
@@ -10,9 +10,6 @@ local ack_request = argument('ack_request')
 local lease_ms = tonumber(argument('lease_ms'))
 -- How long a proxy relies on what this script returns.
 local view_ms = tonumber(argument('view_ms'))
-
--- A proxy of the first release asks for no acks, and writes as soon as it has reconnected.
-local OLDER_RETURNS_MS = 30000
 
 local packed = call('HGET', TRUST, 'holders')
 local roster = packed and cmsgpack.unpack(packed) or { since = now, holders = {} }
@@ -29,13 +26,9 @@ end
 
 local listeners = redis.pcall('PUBSUB', 'NUMSUB', CHANNEL, NEWER_CHANNEL)
 local has_older = listeners.err or listeners[2] > listeners[4]
-if has_older and (roster.older_seen or 0) + 1000 < now then
-  roster.older_seen = now
-end
-local older_may_return = roster.older_seen and math.abs(now - roster.older_seen) < OLDER_RETURNS_MS
 
 local granted = false
-if action == 'renew' and not ((has_older or older_may_return) and holds('lease-older')) then
+if action == 'renew' and not (has_older and holds('lease-older')) then
   local since = holders[name] and holders[name].since or now
   holders[name] = { since = since, renewed = now, lease_ms = lease_ms }
   granted = now > since + view_ms or not holds('lease-probation')
@@ -58,4 +51,4 @@ for holder, entry in pairs(holders) do
   end
 end
 local incomplete_for = roster.since + math.max(lease_ms, view_ms) + 1 - now
-return { granted and 1 or 0, has_older and 1 or 0, incomplete_for, others }
+return { now, granted and 1 or 0, has_older and 1 or 0, incomplete_for, others }

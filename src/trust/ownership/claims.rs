@@ -257,7 +257,7 @@ impl Ownership {
         let ended = announce(shards, &self.names, &held, Announcement::Routine).await?;
         self.state.lock().announced = Some(Instant::now());
         if self.give_up(&ended) {
-            // The trust record may still trust those maps. This makes the follower start anew.
+            // The trust record may still list those maps. This makes the follower start anew.
             for Shard { link, names, .. } in &shards.all {
                 link.call(&["HDEL", &names.trust, "epoch", "step"]).await?;
             }

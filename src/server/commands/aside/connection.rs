@@ -159,7 +159,7 @@ impl Carrier for DedicatedCarrier<'_> {
     }
 }
 
-/// What the cache's runner must know of the connection that carries these commands.
+/// What the `aside` runner must know of the connection that carries these commands.
 pub fn runner_session(
     endpoint: &Endpoint,
     login: &Login,

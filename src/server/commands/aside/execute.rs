@@ -1,4 +1,4 @@
-//! Hands commands on `aside` keys to the cache's runner, with a connection to send them on.
+//! Hands commands on `aside` keys to the `aside` runner, with a connection to send them on.
 
 use std::slice;
 

@@ -1,4 +1,4 @@
-//! WATCH. The cache watches the keys that stand for rows, and Redis the others.
+//! WATCH. The engine watches the keys that stand for rows, and Redis the others.
 
 use std::borrow::Cow;
 
