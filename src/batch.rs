@@ -1,9 +1,11 @@
-//! Batching without timers: whatever arrives during one round trip forms the next.
+//! Batching without timers: whatever arrives during one round trip forms the next. Across a
+//! network, a few round trips run side by side.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
@@ -13,6 +15,9 @@ use tokio::time::Instant;
 
 /// A batch that takes longer than this no longer holds up the next.
 const SLOW: Duration = Duration::from_millis(2);
+/// If no batch was ever quicker than this, the time goes to the network. Waiting for the batch
+/// ahead would then double a job's time, to save little work.
+const FAR: Duration = Duration::from_micros(400);
 
 pub trait Work: Send + Sync + 'static {
     type Job: Send;
@@ -68,6 +73,8 @@ struct Shared<W: StagedWork> {
     work: W,
     queue: Mutex<Queue<W>>,
     slow_batches: Arc<Semaphore>,
+    /// Whether some batch has been quicker than `FAR`.
+    is_near: AtomicBool,
 }
 
 struct Queue<W: StagedWork> {
@@ -80,7 +87,12 @@ impl<W: StagedWork> Batcher<W> {
     pub fn new(work: W) -> Self {
         let queue = Queue { waiting: VecDeque::new(), running: false, on_arrival: None };
         let slow_batches = Arc::new(Semaphore::new(W::MAX_SLOW));
-        Self(Arc::new(Shared { work, queue: Mutex::new(queue), slow_batches }))
+        Self(Arc::new(Shared {
+            work,
+            queue: Mutex::new(queue),
+            slow_batches,
+            is_near: false.into(),
+        }))
     }
 
     /// Queues the job at once. Dropping the receiver before its batch starts withdraws it.
@@ -110,11 +122,16 @@ impl<W: StagedWork> Shared<W> {
                 return;
             }
             let (shared, started) = (self.clone(), Instant::now());
-            let mut batch = Box::pin(async move { shared.work.start(jobs, answers).await });
+            let mut batch = Box::pin(async move {
+                shared.work.start(jobs, answers).await;
+                shared.is_near.fetch_or(started.elapsed() < FAR, Relaxed);
+            });
             let slow = async {
                 self.arrival().await;
-                timer.as_mut().reset(started + SLOW);
-                timer.as_mut().await;
+                if self.is_near.load(Relaxed) {
+                    timer.as_mut().reset(started + SLOW);
+                    timer.as_mut().await;
+                }
                 self.slow_batches.clone().acquire_owned().await
             };
             tokio::select! {

@@ -14,6 +14,13 @@ pub async fn heat(proxy: &Proxy, key: &str) {
     .await;
 }
 
+async fn start_without_leases() -> Pair {
+    Pair::start_with(|config| {
+        config.set("changes.source", "proxy-only").set("local_cache.read_lease", "0ms")
+    })
+    .await
+}
+
 // Fails without: barrier
 #[tokio::test]
 async fn a_late_invalidation_does_not_let_memory_answer() {
@@ -31,13 +38,26 @@ async fn a_late_invalidation_does_not_let_memory_answer() {
     assert_eq!(pair.a.call(&format!("GET {NAME}")).await, "new");
 }
 
+#[tokio::test]
+async fn a_hot_key_stays_in_the_memory_of_the_proxy_that_writes_it() {
+    let pair = start_without_leases().await;
+    heat(&pair.a, NAME).await;
+    let commit = pair.a.postgres.hold(Direction::ToClient, "COMMIT");
+    let mut writer = pair.a.send(&format!("SET {NAME} new")).await;
+    commit.reached().await;
+    // A hit passes a barrier, so the notice of the drop cannot come later and void the new copy.
+    heat(&pair.a, "name:1").await;
+    commit.release();
+    assert_eq!(writer.read().await, "OK");
+    let hits = pair.a.counter(1, "local_hits").await;
+    assert_eq!(pair.a.call(&format!("GET {NAME}")).await, "new");
+    assert_eq!(pair.a.counter(1, "local_hits").await, hits + 1);
+}
+
 // Fails without: placeholder
 #[tokio::test]
 async fn a_copy_that_was_replaced_on_its_way_is_not_kept_in_memory() {
-    let pair = Pair::start_with(|config| {
-        config.set("changes.source", "proxy-only").set("local_cache.read_lease", "0ms")
-    })
-    .await;
+    let pair = start_without_leases().await;
     heat(&pair.a, "name:1").await;
     assert_eq!(pair.b.call(&format!("GET {NAME}")).await, "old");
 

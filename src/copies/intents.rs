@@ -17,6 +17,7 @@ use crate::resp::Frame;
 use crate::store::encoding::{Copy, push_copies};
 use crate::store::shards::{Shard, Shards};
 use crate::store::{MAX_KEYS, new_token, split_into_calls};
+use crate::trust::Entry;
 use crate::trust::epoch::Epoch;
 
 const SHORTEST_INTENT: Duration = Duration::from_secs(30);
@@ -35,8 +36,9 @@ pub struct Intents {
     keys: Vec<Key>,
     /// For each key, its shard's time at `begin`.
     begun_at_ms: Vec<i64>,
-    /// When the last `begin` returned.
-    begun: Instant,
+    /// For each key, whether this proxy had it in memory.
+    was_local: Vec<bool>,
+    started: Instant,
 }
 
 impl Intents {
@@ -48,7 +50,8 @@ impl Intents {
             epoch: evictor.trust.latest_epoch(),
             keys: Vec::new(),
             begun_at_ms: Vec::new(),
-            begun: Instant::now(),
+            was_local: Vec::new(),
+            started: Instant::now(),
             evictor,
             is_followed,
         }
@@ -63,10 +66,13 @@ impl Intents {
         }
         for keys in new.chunks(MAX_KEYS) {
             self.keys.extend_from_slice(keys);
+            let local = self.epoch.as_ref().and_then(|epoch| epoch.local.as_ref());
+            let is_local =
+                |key: &Key| local.is_some_and(|local| local.view().get(&key.name).is_some());
+            self.was_local.extend(keys.iter().map(is_local));
             let times = self.evictor.drop_with(&Begin { intents: self, keys }).await?;
             self.begun_at_ms.extend(times);
         }
-        self.begun = Instant::now();
         Ok(())
     }
 
@@ -95,7 +101,7 @@ impl Intents {
     fn retry_in_background(self) {
         let Ok(permit) = RETRIES.try_acquire() else { return };
         tokio::spawn(async move {
-            while self.begun.elapsed() < self.life {
+            while self.started.elapsed() < self.life {
                 tokio::time::sleep(RETRY_PAUSE).await;
                 if self.try_finish(&[]).await.is_ok() {
                     break;
@@ -198,7 +204,7 @@ impl Finish<'_> {
         copies: &[Option<NewCopy>],
         epoch: Option<&Epoch>,
     ) -> Result<Finished, RedisError> {
-        let Intents { is_followed, token, begun_at_ms, .. } = self.intents;
+        let Intents { is_followed, token, begun_at_ms, was_local, started, .. } = self.intents;
         let mut call = shard.call(if copies.is_empty() { &FINISH_BY_DROPPING } else { &FINISH });
         let written =
             |nth: usize| copies.get(nth).and_then(Option::as_ref).is_some_and(|copy| copy.written);
@@ -217,14 +223,33 @@ impl Finish<'_> {
             (key, copy)
         };
         push_copies(&mut call, keys.iter().map(copy_of).collect());
-        Ok(Finished::parse(&shard.run(&call).await?))
+        let local = epoch.and_then(|epoch| epoch.local.as_ref()).filter(|_| trusted);
+        let local = local.map(|local| (local, local.stamp()));
+        let finished = Finished::parse(&shard.run(&call).await?);
+        // A key that was hot stays in memory, as if a reader had fetched the copy just stored.
+        for (place, &(nth, key)) in keys.iter().enumerate() {
+            if let Some((local, stamp)) = local
+                && let Some(Some(NewCopy { value, life, .. })) = copies.get(nth)
+                && was_local[nth]
+                && !key.map.queues_writes()
+                && finished.refused.binary_search(&place).is_err()
+            {
+                let value = value.as_ref().map(Value::detached);
+                local.store(
+                    &key.name,
+                    Arc::new(Entry { value, deadline: *started + *life }),
+                    stamp,
+                );
+            }
+        }
+        Ok(finished)
     }
 }
 
 /// The reply of lua/finish.lua.
 struct Finished {
     lost_intents: usize,
-    /// The places of the keys whose copies were not stored.
+    /// The places of the keys whose copies were not stored, in order.
     refused: Vec<usize>,
 }
 

@@ -10,6 +10,8 @@ pub const MAX_TURN: Duration = Duration::from_millis(3);
 /// Clients that are answered together tend to come back together, within this time.
 const CLIENT_RETURN_TIME: Duration = Duration::from_millis(1);
 const LARGE_BATCH: usize = 16;
+/// With no more jobs than this, the round trips cost more than the transactions, so none waits.
+const FEW_JOBS: usize = 8;
 
 #[derive(Default)]
 pub struct BatchTiming {
@@ -25,7 +27,10 @@ pub struct BatchTiming {
 impl BatchTiming {
     /// When the next batch may start, with this many jobs waiting. `None` means now.
     pub fn held_until(&self, waiting: usize, now: Instant) -> Option<Instant> {
-        let behind = self.last_start.filter(|_| self.has_turn || waiting < self.jobs_in_flight);
+        let is_crowded = waiting + self.jobs_in_flight > FEW_JOBS;
+        let behind = self
+            .last_start
+            .filter(|_| is_crowded && (self.has_turn || waiting < self.jobs_in_flight));
         // After a large batch, wait for half of its clients to write again. Otherwise the first
         // of them gets a commit to itself, and the rest wait for that to end.
         let ahead = self.answered.filter(|(answered, _)| waiting < answered / 2);
@@ -78,6 +83,14 @@ mod tests {
             timing.pass_turn(now);
             timing.end(1, now);
         }
+    }
+
+    #[test]
+    fn a_few_clients_do_not_wait_for_each_other() {
+        let (mut timing, now) = (BatchTiming::default(), Instant::now());
+        timing.start(FEW_JOBS - 1, now);
+        assert_eq!(timing.held_until(1, now), None);
+        assert_eq!(timing.held_until(2, now), Some(now + MAX_TURN));
     }
 
     #[test]

@@ -10,6 +10,17 @@ pub enum Value {
 }
 
 impl Value {
+    /// A copy that does not keep alive the larger buffer which this may be part of.
+    pub fn detached(&self) -> Self {
+        let copy = |bytes: &Bytes| Bytes::copy_from_slice(bytes);
+        match self {
+            Self::String(string) => Self::String(copy(string)),
+            Self::Hash(fields) => {
+                Self::Hash(fields.iter().map(|(name, value)| (name.clone(), copy(value))).collect())
+            }
+        }
+    }
+
     /// The bytes of a string, or of all a hash's values.
     pub fn size(&self) -> usize {
         match self {
