@@ -73,9 +73,10 @@ async fn a_writer_outlasts_the_lease_of_a_silent_holder() {
 
 // Fails without: lease-own-drops
 #[tokio::test]
-async fn a_holder_shows_its_own_write_before_it_hears_of_it() {
+async fn a_holder_shows_its_own_eviction_before_it_hears_of_it() {
     let (pair, _notice) = start_with_a_deaf_holder("proxy-only").await;
-    assert_eq!(pair.a.call(&format!("SET {NAME} new")).await, "OK");
+    pair.stack.sql.execute("UPDATE users SET name = 'new'").await;
+    assert_eq!(pair.a.call(&format!("DEL {NAME}")).await, 1);
     assert_eq!(pair.a.call(&format!("GET {NAME}")).await, "new");
 }
 
