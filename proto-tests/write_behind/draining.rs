@@ -74,7 +74,8 @@ async fn a_part_that_a_stalled_drainer_found_unlanded_is_not_landed_by_another()
     let stack = Stack::start(USERS).await;
     let config = stack.proxy(MAPS).set("changes.source", "proxy-only");
     let stalled = Relayed::start(&stack, config.clone()).await;
-    let insert = stalled.postgres.hold(Direction::ToServer, "pg_advisory_xact_lock_shared");
+    // Before it notes the part as landed, since that would lock out the other drainer too.
+    let insert = stalled.postgres.hold(Direction::ToServer, "WITH noted AS");
     assert_eq!(stalled.call("HSET user:9 name new").await, 1);
     insert.reached().await;
 
