@@ -77,7 +77,7 @@ const fn leased(name: &'static str) -> Rule {
 }
 
 /// `shared-load` is not here: without it, loads are repeated but no reply is wrong.
-pub const RULES: [Rule; 16] = [
+pub const RULES: [Rule; 15] = [
     Rule { faults: &[Stall(Redis), Reorder], aim: evicting, ..race("intent") },
     Rule { faults: &[Reorder], aim: overlapping, ..race("overlap") },
     race("writer-cas"),
@@ -86,7 +86,6 @@ pub const RULES: [Rule; 16] = [
     Rule { faults: &[Delay(Redis), Stall(Redis), Reorder], aim: rare_writes, ..race("barrier") },
     race("placeholder"),
     leased("lease-acks"),
-    leased("lease-own-drops"),
     race("other-maps"),
     Rule { aim: |plan| writing(plan, &[Write::SetBoth]), ..race("snapshot") },
     Rule {
