@@ -5,22 +5,28 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use tokio::sync::OnceCell;
-
 use crate::harness::{Port, Postgres, Process, Redis, Stack, USER_MAPS, USERS};
 
 /// The suite selects this database, so the proxy's own keys lie among the suite's.
 const DATABASE: u8 = 9;
 
+/// The files that test data. In the others, a test that fails on an `aside` key leaves Redis paused
+/// or out of memory, and the rest fail with it.
+const DATA_UNITS: &str = "type/string type/incr type/list type/list-2 type/set type/zset type/hash \
+                          type/stream type/stream-cgroups keyspace expire scan dump bitops bitfield \
+                          scripting";
+/// It waits for ever unless two connections' commands arrive in the order that it sent them.
+const UNORDERED_TEST: &str = "BRPOPLPUSH with multiple blocked clients";
+
 /// The names of the tests that pass. A name that recurs in the suite is numbered.
-async fn passing_tests(port: u16, label: &str) -> BTreeSet<String> {
+async fn passing_tests(port: u16, label: &str, options: &[String]) -> BTreeSet<String> {
     let source = std::env::var_os("TL_REDIS_SOURCE").expect("run this with `./dev compat`");
     let coordinator = Port::reserve();
     let mut command = Command::new("./runtest");
     command.current_dir(source).env("TERM", "dumb");
     command.args(["--host", "127.0.0.1", "--port", &port.to_string(), "--durable"]);
     command.args(["--baseport", &coordinator.number.to_string()]);
-    command.args(["--tags", "-slow -needs:repl -needs:debug"]);
+    command.args(["--tags", "-slow -needs:repl -needs:debug"]).args(options);
     let suite = Process::spawn(&mut command);
     while suite.exit_status().is_none() {
         tokio::time::sleep(Duration::from_millis(200)).await;
@@ -43,20 +49,16 @@ async fn passing_tests(port: u16, label: &str) -> BTreeSet<String> {
     passed
 }
 
-async fn compare(label: &str, maps: &str, required_percent: usize) {
-    static DIRECT: OnceCell<BTreeSet<String>> = OnceCell::const_new();
-    let direct = DIRECT.get_or_init(async || {
-        let redis = Redis::start().await;
-        passing_tests(redis.port(), "direct").await
-    });
-    let direct = direct.await;
+async fn compare(label: &str, maps: &str, options: &[String], required_percent: usize) {
+    let redis = Redis::start().await;
+    let direct = passing_tests(redis.port(), &format!("{label}-direct"), options).await;
     assert!(direct.len() > 1000, "only {} tests pass on Redis itself", direct.len());
 
     let schema = format!("{USERS}; CREATE TABLE anything (name text PRIMARY KEY)");
     let stack = Stack::of(Postgres::start().await, Redis::start().await, &schema).await;
     let url = format!("{}/{DATABASE}", stack.redis.url());
     let proxy = stack.proxy_with_defaults(maps).set("redis.url", url).start().await;
-    let proxied = passing_tests(proxy.port(), label).await;
+    let proxied = passing_tests(proxy.port(), label, options).await;
 
     let lost: Vec<_> = direct.difference(&proxied).collect();
     let kept = direct.len() - lost.len();
@@ -67,12 +69,12 @@ async fn compare(label: &str, maps: &str, required_percent: usize) {
 
 #[tokio::test]
 async fn without_a_map() {
-    compare("unmapped", "", 99).await;
+    compare("unmapped", "", &[], 99).await;
 }
 
 #[tokio::test]
 async fn with_maps() {
-    compare("mapped", USER_MAPS, 99).await;
+    compare("mapped", USER_MAPS, &[], 99).await;
 }
 
 /// The suite flushes all the time, and stores are dropped for `fill_timeout` after a flush.
@@ -80,5 +82,7 @@ async fn with_maps() {
 async fn with_every_key_under_an_aside_map() {
     let map =
         "[[map]]\nkey = '<name...>'\ntable = 'anything'\nmode = 'aside'\nfill_timeout = '1ms'";
-    compare("aside", map, 90).await;
+    let units = DATA_UNITS.split(' ').flat_map(|unit| ["--single".into(), format!("unit/{unit}")]);
+    let options: Vec<_> = units.chain(["--skiptest".into(), UNORDERED_TEST.into()]).collect();
+    compare("aside", map, &options, 95).await;
 }

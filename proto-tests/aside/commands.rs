@@ -55,6 +55,18 @@ async fn a_copy_lives_as_asked_up_to_cache_ttl() {
 }
 
 #[tokio::test]
+async fn a_deadline_is_given_back_to_the_millisecond() {
+    let pair = start(LONG).await;
+    set(&pair.a, "page:1", "a").await;
+    for _ in 0..20 {
+        let deadline =
+            pair.stack.redis.client().await.call("PEXPIRETIME page:1").await.integer() - 1;
+        assert_eq!(pair.a.call(&format!("PEXPIREAT page:1 {deadline}")).await, 1);
+        assert_eq!(pair.a.call("PEXPIRETIME page:1").await, deadline);
+    }
+}
+
+#[tokio::test]
 async fn hits_come_from_memory_and_a_new_value_shows_through_every_proxy() {
     for lease in ["0ms", "50ms"] {
         let pair = start_with(LONG, |config| config.set("local_cache.read_lease", lease)).await;

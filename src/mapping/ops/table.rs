@@ -156,9 +156,8 @@ static OPS: &[Op] = &[
     op("unlink", -2, Delete, All, generic::del).plain_delete(),
     op("ttl", 2, ReadExpiry, First, |call| expiry::ttl(call, Seconds)).string_read(),
     op("pttl", 2, ReadExpiry, First, |call| expiry::ttl(call, Milliseconds)).string_read(),
-    op("expiretime", 2, ReadExpiry, First, |call| expiry::ttl(call, UnixSeconds)).string_read(),
-    op("pexpiretime", 2, ReadExpiry, First, |call| expiry::ttl(call, UnixMilliseconds))
-        .string_read(),
+    op("expiretime", 2, ReadExpiry, First, |call| expiry::ttl(call, UnixSeconds)),
+    op("pexpiretime", 2, ReadExpiry, First, |call| expiry::ttl(call, UnixMilliseconds)),
     op("expire", -3, Expire, First, |call| expiry::expire(call, Seconds)),
     op("pexpire", -3, Expire, First, |call| expiry::expire(call, Milliseconds)),
     op("expireat", -3, Expire, First, |call| expiry::expire(call, UnixSeconds)),
