@@ -125,6 +125,8 @@ async fn writes_queued_under_keys_that_the_map_no_longer_takes_still_drain() {
     let later = read_through("sess:by:<sid>", "sessions", "string = 'data'");
     reload(&proxy, |text| format!("{PLAIN_LOCKS}{}{later}", text.replace("<sid...>", "<sid>")))
         .await;
+    // The follower has the new maps once it trusts them.
+    proxy.wait_until_trusted().await;
     proxy.call("GET sess:a:b").await.assert_error("plain_keys");
     assert_eq!(proxy.call("SET sess:x:lock mine").await, "OK");
     blocker.execute("COMMIT").await;

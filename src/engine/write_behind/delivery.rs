@@ -28,6 +28,7 @@ use crate::postgres::sql::Locking;
 use crate::postgres::statement::{Param, Statement};
 use crate::postgres::{DbError, ErrorKind};
 use crate::resp::Frame;
+use crate::rows::LiveSchema;
 use crate::rows::round_trip::RoundTrip;
 use crate::rows::transaction::{Transaction, TransactionError, Transactions};
 use crate::sabotage;
@@ -40,7 +41,7 @@ const LOCK_TIMEOUT: &str = "SET LOCAL lock_timeout = 20";
 
 /// Why a delivery did not settle its entries.
 pub enum DeliveryError {
-    /// Another proxy is draining.
+    /// Another proxy is draining, or the maps have just changed.
     Busy,
     Redis(Failure),
     /// The table of landed parts is missing, or closed to the proxy.
@@ -117,11 +118,13 @@ pub struct Deliveries {
     pub transactions: Arc<Transactions>,
     pub monitor: Arc<QueueMonitor>,
     pub names: Arc<Names>,
+    pub schema: Arc<LiveSchema>,
     pub max_backlog: usize,
 }
 
 struct Delivery<'a> {
     source: &'a Deliveries,
+    schema: &'a Schema,
     transaction: Transaction<'a>,
     taken: Vec<TakenEntry<'a>>,
     /// The queue's clock when the entries were read.
@@ -145,7 +148,7 @@ impl Deliveries {
         let transaction = self.transactions.start(RowSet::new(schema), deadline).await;
         let transaction = transaction.map_err(DeliveryError::Table)?;
         let mut delivery =
-            Delivery { source: self, transaction, taken: Vec::new(), clock: 0, gone: 0 };
+            Delivery { source: self, schema, transaction, taken: Vec::new(), clock: 0, gone: 0 };
         let committed = delivery.commit(keys).await;
         delivery.conclude(committed, may_reject).await
     }
@@ -219,6 +222,10 @@ impl<'a> Delivery<'a> {
         );
         // A delivery that waits for its table holds no intents, which would block its keys meanwhile.
         self.transaction.send(&round_trip).await.map_err(DeliveryError::Table)?;
+        // After a reload meanwhile, an intent could drop a key that is plain now.
+        if !std::ptr::eq(&*self.source.schema.current(), self.schema) {
+            return Err(DeliveryError::Busy);
+        }
         let with_intents = self.transaction.send_with_intents(RoundTrip::default());
         with_intents.await.map_err(|error| match error {
             TransactionError::Redis(failure) => DeliveryError::Redis(failure),
@@ -296,7 +303,7 @@ impl<'a> Delivery<'a> {
         committed: Result<(), DeliveryError>,
         may_reject: bool,
     ) -> Result<Delivered, DeliveryError> {
-        let Self { source, transaction, taken, clock, gone } = self;
+        let Self { source, transaction, taken, clock, gone, .. } = self;
         let error = match &committed {
             Err(DeliveryError::Table(error) | DeliveryError::Rows(error)) => Some(error),
             _ => None,

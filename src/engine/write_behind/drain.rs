@@ -62,6 +62,7 @@ impl Drainer {
             transactions: transactions.clone(),
             monitor: monitor.clone(),
             names: backends.names.clone(),
+            schema: backends.schema.clone(),
             max_backlog: backends.config.get().limits.max_backlog,
         };
         Self { deliveries, backends: backends.clone(), page_size: MAX_PAGE, last_warning: None }
